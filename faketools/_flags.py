@@ -10,25 +10,25 @@ from typing import Any
 
 from absl import flags
 
-from faketools import _run_fakes
-from faketools._arguments import MAX_DEVICES
+from faketools._runners import run_wide_fakes
+from faketools._util.arguments import MAX_DEVICES, N_CPU_DEVICES_FLAG
 
 _PREFIX = "faketools_"
 
-N_CPU_DEVICES = flags.DEFINE_integer(
-    "faketools_n_cpu_devices",
+flags.DEFINE_integer(
+    N_CPU_DEVICES_FLAG,
     1,
     "How many CPU devices `set_n_cpu_devices()` gives JAX when called with no count.",
 )
 
-_fakes = _run_fakes.RunFakes(_run_fakes.Choice())
+_fakes = run_wide_fakes.RunFakes(run_wide_fakes.Choice())
 
 
-def _choose(choice: _run_fakes.Choice) -> None:
+def _choose(choice: run_wide_fakes.Choice) -> None:
     global _fakes
     if choice != _fakes.choice:
         _fakes.stop()
-        _fakes = _run_fakes.RunFakes(choice)
+        _fakes = run_wide_fakes.RunFakes(choice)
         if choice.calls():
             atexit.register(_fakes.stop)  # While the interpreter is still whole.
             print(choice.header(), file=sys.stderr)
@@ -47,15 +47,17 @@ def _define(flag_values: flags.FlagValues, *, acting: bool) -> None:
             if acting:
                 _on_parse(self.name, self.value)
 
-    for name, text in _run_fakes.HELP.items():
-        is_switch = name != "fake_devices"
+    for name, text in run_wide_fakes.HELP.items():
+        is_boolean = name != "fake_devices"
         flag = Acting(
-            flags.BooleanParser() if is_switch else flags.IntegerParser(1, MAX_DEVICES),
+            flags.BooleanParser()
+            if is_boolean
+            else flags.IntegerParser(1, MAX_DEVICES),
             flags.ArgumentSerializer(),
             _PREFIX + name,
-            False if is_switch else None,
+            False if is_boolean else None,
             f"For the whole run, {text}.",
-            boolean=is_switch,
+            boolean=is_boolean,
         )
         flags.DEFINE_flag(flag, flag_values, module_name=__name__)
 
@@ -70,8 +72,8 @@ def _read_command_line() -> None:
         early(arguments, known_only=True)
     except flags.Error:
         return  # absl reports it, with the usage, when the program parses its flags.
-    values: Any = {name: early[_PREFIX + name].value for name in _run_fakes.HELP}
-    _choose(_run_fakes.Choice(**values))
+    values: Any = {name: early[_PREFIX + name].value for name in run_wide_fakes.HELP}
+    _choose(run_wide_fakes.Choice(**values))
 
 
 _define(flags.FLAGS, acting=True)

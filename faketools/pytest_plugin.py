@@ -13,8 +13,14 @@ from typing import Any
 
 import pytest
 
-from faketools import _isolation
-from faketools._run_fakes import HELP, Choice, RunFakes, device_count, fake_named
+from faketools._runners import leak_checks
+from faketools._runners.run_wide_fakes import (
+    HELP,
+    Choice,
+    RunFakes,
+    device_count,
+    fake_named,
+)
 
 __tracebackhide__ = True
 
@@ -34,15 +40,15 @@ class _Test:
         if self._begun:
             return
         self._begun = True
-        _isolation.reset_trace_counters()
+        leak_checks.reset_trace_counters()
         # Finalizers run in reverse, so this one follows the test's fixtures and comes
         # before those of wider scopes. But --pdb puts tearDown off until after it.
         if not (self._item.config.getoption("usepdb", 0) and _test_case(self._item)):
             self._item.addfinalizer(self.end)
         for fake in self._fakes:
             self._ending.enter_context(fake)
-        self.not_its_own += _isolation.running_fakes()
-        self._ending.callback(_isolation.finish_test, self.not_its_own)
+        self.not_its_own += leak_checks.running_fakes()
+        self._ending.callback(leak_checks.finish_test, self.not_its_own)
 
     def end(self) -> None:
         self._ending.close()
@@ -118,7 +124,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 def pytest_make_collect_report() -> _Wrapper:
     report = yield
     try:
-        _isolation.collect_chexify_failures()
+        leak_checks.collect_chexify_failures()
     except Exception as error:  # From an import, so no test is to blame.
         if not report.failed:
             report.outcome = "failed"
@@ -132,7 +138,7 @@ def pytest_pycollect_makeitem(collector: Any, name: str, obj: object) -> _Wrappe
     if (
         items is None
         and collector.funcnamefilter(name)
-        and _isolation.has_variants(obj)
+        and leak_checks.has_variants(obj)
         and getattr(obj, "__test__", True)
     ):
         raise collector.CollectError(
@@ -182,21 +188,21 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> _Wrapper:
         if test:
             test.begin()
         return (yield)
-    before = _isolation.running_fakes()
+    before = leak_checks.running_fakes()
     started: list[Any] = []
     if request.scope != "session":
         request.addfinalizer(functools.partial(_end_scope, request, started))
     try:
         return (yield)
     finally:
-        started += (each for each in _isolation.running_fakes() if each not in before)
+        started += (each for each in leak_checks.running_fakes() if each not in before)
         if test:
             test.not_its_own += started
 
 
 def _end_scope(request: pytest.FixtureRequest, started: list[Any]) -> None:
     culprit = f"The set-up of a {request.scope} ({request.fixturename})"
-    if report := _isolation.stop_fakes(started, culprit):
+    if report := leak_checks.stop_fakes(started, culprit):
         warnings.warn(pytest.PytestWarning(report), stacklevel=1)
 
 
@@ -204,9 +210,9 @@ def _end_scope(request: pytest.FixtureRequest, started: list[Any]) -> None:
 def pytest_runtest_call(item: pytest.Item) -> _Wrapper:
     if (test_case := _test_case(item)) is not None:
         # pytest drops what is raised here if unittest has recorded a skip.
-        test_case.addCleanup(_isolation.collect_chexify_failures)
+        test_case.addCleanup(leak_checks.collect_chexify_failures)
     result = yield
-    _isolation.collect_chexify_failures()
+    leak_checks.collect_chexify_failures()
     return result
 
 
@@ -217,5 +223,5 @@ def pytest_runtest_teardown(item: pytest.Item) -> _Wrapper:
     finally:
         if test := item.config.stash.get(_TEST, None):
             test.end()
-    _isolation.collect_chexify_failures()  # From the end of a wider scope.
+    leak_checks.collect_chexify_failures()  # From the end of a wider scope.
     return result

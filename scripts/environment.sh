@@ -1,6 +1,7 @@
 # Sourced by the other scripts. `use_environment LEG [REQUIREMENTS...]` makes
 # .venvs/LEG if need be, installs faketools and the named files of requirements/
-# into it, and puts it first on PATH. LEG is `default`, `oldest` or `newest`.
+# into it, and puts it first on PATH. LEG is `default`, `oldest` or `newest`; a suffix,
+# as in `newest-tpu`, gives the same JAX an environment of its own.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -22,7 +23,7 @@ find_python() {
 use_environment() {
   local leg=$1 lowest=11 highest=99 python name
   shift
-  case $leg in
+  case ${leg%%-*} in
     oldest) highest=11; set -- oldest "$@" ;;
     newest) lowest=12; set -- newest "$@" ;;
   esac

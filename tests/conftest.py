@@ -18,3 +18,5 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+pytest_plugins = ["fixtures"]

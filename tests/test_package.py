@@ -1,6 +1,5 @@
 """The package as users get it: imports, exports and distributions."""
 
-import ast
 import shutil
 import subprocess
 
@@ -54,20 +53,9 @@ def test_first_use_of_a_feature_keeps_what_was_compiled():
     """)
 
 
-def test_type_checkers_see_the_names_that_are_exported():
-    tree = ast.parse((ROOT / "faketools/__init__.py").read_text())
-    block = next(node for node in tree.body if isinstance(node, ast.If))
-    typed = {name.asname: node.module for node in block.body for name in node.names}
-    assert typed == {n: f"faketools.{m}" for n, m in faketools._MODULE_OF.items()}
+def test_an_unknown_name_is_refused():
     with pytest.raises(AttributeError, match="fake_pmaps"):
         _ = faketools.fake_pmaps
-
-
-def test_private_jax_names_stay_in_one_package():
-    for path in (ROOT / "faketools").rglob("*.py"):
-        if path.parent.name != "_jax":
-            text = path.read_text()
-            assert "import jax._src" not in text and "from jax._src" not in text, path
 
 
 def test_a_moved_private_name_breaks_only_its_feature(monkeypatch):

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import jax
 from absl import flags
 
-from faketools import _flags
-from faketools._arguments import MAX_DEVICES, checked_count
 from faketools._fakes.lifecycle import Fake
 from faketools._hosts.worker import on_a_host
-from faketools._jax import backends
-from faketools._switch import Switch
+from faketools._jax.patches import backends
+from faketools._util.arguments import MAX_DEVICES, N_CPU_DEVICES_FLAG, checked_count
+from faketools._util.shared_patch import SharedPatch
 
 # A client costs a few threads for each device, and lives while code compiled for it
 # is cached. So clients are reused, and there is a limit to how many are kept.
@@ -29,7 +28,7 @@ class Backend(NamedTuple):
     default: Any
 
 
-_BACKEND: Switch[Backend] = Switch(lambda new: backends.clients_in_use(*new))
+_BACKEND: SharedPatch[Backend] = SharedPatch(lambda new: backends.clients_in_use(*new))
 _lock = threading.RLock()
 _clients: dict[tuple[str, int], Any] = {}
 _lasting = contextlib.ExitStack()
@@ -73,7 +72,7 @@ def set_n_cpu_devices(n: int | None = None) -> None:
     """
     if n is None:
         # pytest never parses absl's flags, and an unparsed flag has its default.
-        n = flags.FLAGS[_flags.N_CPU_DEVICES.name].value
+        n = flags.FLAGS[N_CPU_DEVICES_FLAG].value
     count = checked_count("set_n_cpu_devices", "n", n, MAX_DEVICES)
     if on_a_host():
         return

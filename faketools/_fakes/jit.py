@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
-from faketools._arguments import check_switches
+from faketools._errors import UnsupportedJaxError
 from faketools._fakes.layouts import LAYOUTS_WITHOUT_JIT
-from faketools._fakes.lifecycle import Fake, switched_off
+from faketools._fakes.lifecycle import Fake, inert
 from faketools._jax.config import global_setting
-from faketools._jax.private import UnsupportedJaxError
-from faketools._switch import Switch
+from faketools._util.arguments import check_booleans
+from faketools._util.shared_patch import SharedPatch
 
-_JIT_OFF: Switch[bool] = Switch(lambda off: global_setting("jax_disable_jit", off))
+_JIT_OFF: SharedPatch[bool] = SharedPatch(
+    lambda off: global_setting("jax_disable_jit", off)
+)
 
 
 def fake_jit(enable_patching: bool = True) -> Fake[Fake[Any]]:
@@ -24,12 +26,8 @@ def fake_jit(enable_patching: bool = True) -> Fake[Fake[Any]]:
     Args:
         enable_patching: If false the fake does nothing; it never turns jit back on.
     """
-    check_switches("fake_jit", enable_patching=enable_patching)
-    return (
-        Fake("fake_jit()", jit_off)
-        if enable_patching
-        else switched_off("fake_jit(False)")
-    )
+    check_booleans("fake_jit", enable_patching=enable_patching)
+    return Fake("fake_jit()", jit_off) if enable_patching else inert("fake_jit(False)")
 
 
 @contextlib.contextmanager

@@ -6,13 +6,12 @@ from typing import Any
 
 from faketools._fakes.lifecycle import Fake
 from faketools._jax.cache_scopes import Scope
-from faketools._jax.eager_layouts import layouts_without_jit
-from faketools._jax.layouts import auto_reversed
-from faketools._jax.tiles import tiles_as_labels
-from faketools._switch import Switch
+from faketools._jax.patches.layouts import auto_reversed, layouts_without_jit
+from faketools._jax.patches.tiles import tiles_as_labels
+from faketools._util.shared_patch import SharedPatch
 
-LAYOUTS_WITHOUT_JIT: Switch[None] = Switch(lambda _: layouts_without_jit())
-_AUTO_REVERSED: Switch[None] = Switch(lambda _: auto_reversed())
+LAYOUTS_WITHOUT_JIT: SharedPatch[None] = SharedPatch(lambda _: layouts_without_jit())
+_AUTO_REVERSED: SharedPatch[None] = SharedPatch(lambda _: auto_reversed())
 _COMPILED_UNDER_THE_FAKE = Scope()
 
 

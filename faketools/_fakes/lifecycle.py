@@ -5,19 +5,16 @@ import copy
 import dataclasses
 import functools
 import inspect
-import sys
 import threading
 import unittest
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any, Generic, TypeVar, cast
+
+from faketools._util.frames import user_location
 
 _Value = TypeVar("_Value")
 _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
-
-# Frames that start or reach a fake on someone else's behalf.
-_GO_BETWEENS = {"faketools", "jax", "contextlib", "unittest", "absl"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,6 +51,8 @@ class Fake(Generic[_Value]):
     can be reused, nested and shared between threads. The type parameter is what
     `with` and `start()` give; it is the fake itself unless its docs say otherwise.
     """
+
+    __module__ = "faketools"
 
     def __init__(
         self, name: str, activate: Callable[[], AbstractContextManager[Any]]
@@ -135,7 +134,7 @@ class Fake(Generic[_Value]):
         return generator if inspect.isgeneratorfunction(function) else plain
 
 
-def switched_off(name: str) -> "Fake[Any]":
+def inert(name: str) -> "Fake[Any]":
     """A fake with the whole lifecycle that changes nothing."""
     return Fake(name, contextlib.nullcontext)
 
@@ -151,13 +150,3 @@ def combined(name: str, *parts: "Fake[Any]") -> "Fake[Any]":
             yield
 
     return Fake(name, activate)
-
-
-def user_location() -> str:
-    """Returns the `file:line` of the user's code that led here."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_globals.get("__name__", "").partition(".")[0] in _GO_BETWEENS
-    ):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

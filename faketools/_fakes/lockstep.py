@@ -8,11 +8,11 @@ from typing import Any
 from faketools._fakes.jit import jit_off
 from faketools._fakes.lifecycle import Fake
 from faketools._fakes.pmap import PMAP_MODE
-from faketools._jax import shard_map
-from faketools._jax.pmap import PmapCall
-from faketools._replicas import lockstep_maps, meetings, origins
-from faketools._replicas.pmap import FakePmapped
-from faketools._switch import Switch
+from faketools._jax.patches import shard_map
+from faketools._jax.patches.pmap import PmapCall
+from faketools._replicas.lockstep import exchange, gradient_origins, run
+from faketools._replicas.maps.pmap import FakePmapped
+from faketools._util.shared_patch import SharedPatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,22 +21,20 @@ class _LockstepMode:
     gives_concrete_values = True
 
     def build(self, call: PmapCall) -> FakePmapped:
-        return FakePmapped(call, lockstep_maps.run_pmap)
+        return FakePmapped(call, run.run_pmap)
 
 
 @contextlib.contextmanager
 def _take_over_shard_map(_: bool) -> Iterator[None]:
     with (
-        shard_map.shard_map_taken_over(
-            lockstep_maps.takes_shard_map, lockstep_maps.run_shard_map
-        ),
-        shard_map.psum_of_constants_taken_over(meetings.psum_of_constant),
-        shard_map.casts_marked(origins.of_cast),
+        shard_map.shard_map_taken_over(run.takes_shard_map, run.run_shard_map),
+        shard_map.psum_of_constants_taken_over(exchange.psum_of_constant),
+        shard_map.casts_marked(gradient_origins.of_cast),
     ):
         yield
 
 
-_SHARD_MAP: Switch[bool] = Switch(_take_over_shard_map)
+_SHARD_MAP: SharedPatch[bool] = SharedPatch(_take_over_shard_map)
 
 
 def lockstep() -> Fake[Fake[Any]]:

@@ -9,14 +9,14 @@ from typing import Any
 
 import jax
 
-from faketools._arguments import check_switches
 from faketools._fakes.jit import fake_jit
-from faketools._fakes.lifecycle import Fake, combined, switched_off
+from faketools._fakes.lifecycle import Fake, combined, inert
 from faketools._jax.cache_scopes import Scope
-from faketools._jax.pmap import Mode, PmapCall, pmap_taken_over
+from faketools._jax.patches.pmap import Mode, PmapCall, pmap_taken_over
 from faketools._replicas.eager import run_eagerly
-from faketools._replicas.pmap import FakePmapped
-from faketools._switch import Switch
+from faketools._replicas.maps.pmap import FakePmapped
+from faketools._util.arguments import check_booleans
+from faketools._util.shared_patch import SharedPatch
 
 # A jitted function that calls pmap must not keep the fake in its cache.
 _SCOPES = {False: Scope(), True: Scope()}
@@ -28,7 +28,7 @@ def _take_over(mode: Mode) -> Iterator[None]:
         yield
 
 
-PMAP_MODE: Switch[Mode] = Switch(_take_over)
+PMAP_MODE: SharedPatch[Mode] = SharedPatch(_take_over)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ def fake_pmap(
         fake_parallel_axis: Run one replica on arguments that have no mapped axis,
             and return results without one.
     """
-    check_switches(
+    check_booleans(
         "fake_pmap",
         enable_patching=enable_patching,
         jit_result=jit_result,
@@ -74,7 +74,7 @@ def fake_pmap(
         fake_parallel_axis=fake_parallel_axis,
     )
     if not enable_patching:
-        return switched_off("fake_pmap(False)")
+        return inert("fake_pmap(False)")
     if ignore_axis_index_groups:
         warnings.warn(
             "ignore_axis_index_groups=True is not needed: fake_pmap computes "
@@ -89,7 +89,7 @@ def fake_pmap_and_jit(
     enable_pmap_patching: bool = True, enable_jit_patching: bool = True
 ) -> Fake[Fake[Any]]:
     """`fake_pmap` and `fake_jit` together. A part that is switched off does nothing."""
-    check_switches(
+    check_booleans(
         "fake_pmap_and_jit",
         enable_pmap_patching=enable_pmap_patching,
         enable_jit_patching=enable_jit_patching,

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from faketools._errors import HostError
 from faketools._hosts import failures, protocol, worker
-from faketools._hosts.errors import HostError
-from faketools._hosts.host import Host
 from faketools._hosts.imports import current_imports
 from faketools._hosts.pickling import Codec
-from faketools._jax.distributed import LOOPBACK, carried_settings
+from faketools._hosts.process import Host
+from faketools._jax.patches.distributed import LOOPBACK, carried_settings
 
 # Each host is a process with JAX loaded.
 MAX_HOSTS = 64

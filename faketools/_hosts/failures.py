@@ -8,10 +8,10 @@ import textwrap
 import traceback
 from collections.abc import Sequence
 
-from faketools._hosts.errors import HostError
-from faketools._hosts.host import Host
+from faketools._errors import HostError
 from faketools._hosts.imports import is_installed
 from faketools._hosts.pickling import Codec
+from faketools._hosts.process import Host
 from faketools._hosts.protocol import Raised
 
 _LOST_PEER = re.compile(

@@ -14,13 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from faketools._errors import ForeignDeviceError
 from faketools._hosts.shards import exactly
 from faketools._jax.tracers import concrete_array_type
-from faketools._keys import is_key
-
-
-class ForeignDeviceError(TypeError):
-    """Something to be pickled holds a device that the other end does not have."""
+from faketools._util.prng_keys import is_key
 
 
 def require_cloudpickle(feature: str) -> None:

@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from faketools._arguments import MAX_DEVICES, checked_count
-from faketools._asserts.chexify import block_until_chexify_assertions_complete
+from faketools._asserts.compare.traced.chexify import (
+    block_until_chexify_assertions_complete,
+)
 from faketools._hosts.cluster import MAX_HOSTS, Cluster, checked_timeout
 from faketools._hosts.pickling import Codec, require_cloudpickle
+from faketools._util.arguments import MAX_DEVICES, checked_count
 
 _Result = TypeVar("_Result")
 

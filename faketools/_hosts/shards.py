@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from faketools._keys import is_key
+from faketools._util.prng_keys import is_key
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from faketools._jax.private import private
 from faketools._jax.tracers import concrete_array_type
-from faketools._keys import is_key
+from faketools._util.prng_keys import is_key
 
 
 def from_host(

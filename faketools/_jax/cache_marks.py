@@ -14,11 +14,11 @@ import jax
 
 from faketools._jax.private import private
 
-_SETTING = "jax_xla_profile_version"
+OPTION = "jax_xla_profile_version"
 
 
 def _setting() -> Any:
-    return private("config", _SETTING)
+    return private("config", OPTION)
 
 
 def current_mark() -> int:
@@ -29,7 +29,7 @@ def mark_process(mark: int) -> None:
     if _setting().get_global() > 0:  # The user has chosen a profile, which must stay.
         jax.clear_caches()
     else:
-        jax.config.update(_SETTING, -mark)
+        jax.config.update(OPTION, -mark)
 
 
 @contextlib.contextmanager

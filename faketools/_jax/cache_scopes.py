@@ -15,7 +15,7 @@ from typing import cast
 from faketools._jax.config import global_setting
 from faketools._jax.private import private
 
-_OPTION = "jax_pgle_profiling_runs"
+OPTION = "jax_pgle_profiling_runs"
 
 _lock = threading.RLock()
 _numbers = itertools.count(1)
@@ -46,7 +46,7 @@ class Scope:
     def opened_in_this_thread(self) -> AbstractContextManager[object]:
         with _lock:
             value = _value_for(*_open, self)
-        option = private("config", "config_states")[_OPTION]
+        option = private("config", "config_states")[OPTION]
         return cast(AbstractContextManager[object], option(value))
 
     def empty(self) -> None:
@@ -64,4 +64,4 @@ def _value_for(*scopes: Scope) -> int:
 def _apply() -> None:
     _applied.close()
     if _open:
-        _applied.enter_context(global_setting(_OPTION, _value_for(*_open)))
+        _applied.enter_context(global_setting(OPTION, _value_for(*_open)))

@@ -8,11 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from faketools._errors import UnportableError
 from faketools._jax.private import private
-
-
-class UnportableError(ValueError):
-    """A program is tied to this process, so that it cannot be loaded again."""
 
 
 def assigned_devices(compiled: jax.stages.Compiled) -> list[Any]:

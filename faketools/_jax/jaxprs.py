@@ -10,9 +10,8 @@ import jax
 
 from faketools._jax.extend import core, source_info_util
 from faketools._jax.private import private, private_module
+from faketools._jax.types import Jaxpr as Jaxpr
 
-# ClosedJaxpr and Jaxpr are two classes in some versions and one in others.
-Jaxpr = Any
 Flags = Sequence[bool]
 
 

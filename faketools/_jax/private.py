@@ -1,18 +1,14 @@
 """Looks up private JAX names late, so that a moved one breaks only its feature."""
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from faketools._errors import UnsupportedJaxError
+
 TESTED_VERSIONS = ("0.10.2", "0.12.1")
-
-
-class UnsupportedJaxError(RuntimeError):
-    """The installed JAX lacks something private that a feature is built on."""
 
 
 def unsupported(missing: str) -> UnsupportedJaxError:
@@ -44,20 +40,9 @@ def private(module: str, name: str) -> Any:
         raise unsupported(f"{_full_name(module)}.{name}") from error
 
 
-@contextlib.contextmanager
-def patched(module: str, name: str, replacement: Any) -> Iterator[None]:
-    """Rebinds `jax._src.<module>.<name>` for the whole process.
-
-    Overlapping patches of one name would restore it wrongly, so each name is
-    patched from one `Switch` only.
-    """
-    original = private(module, name)
-    setattr(private_module(module), name, replacement)
+def member(owner: object, name: str) -> Any:
+    """Returns what a class or an object of JAX itself holds under `name`, unbound."""
     try:
-        yield
-    finally:
-        setattr(private_module(module), name, original)
-
-
-def jax_is_at_least(*version: int) -> bool:
-    return bool(jax.__version_info__ >= version)
+        return vars(owner)[name]
+    except KeyError:
+        raise unsupported(f"{name} of {owner}") from None

@@ -11,6 +11,7 @@ import jax
 
 from faketools._jax.extend import core
 from faketools._jax.private import private
+from faketools._util.frames import package_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -91,12 +92,11 @@ def cached_per_settings(function: _Function) -> _Function:
     return cast(_Function, cached)
 
 
-def hide_own_frames(*packages: str) -> None:
-    """Makes JAX treat these packages as its own, in tracebacks and source lines."""
-    for package in packages:
-        path = os.path.join(os.path.dirname(os.path.dirname(__file__)), package)
-        private("traceback_util", "register_exclusion")(path)
-        private("source_info_util", "register_exclusion")(path)
+def hide_frames_under(package_file: str) -> None:
+    """Makes JAX treat a package as its own, in tracebacks and source lines."""
+    folder = os.path.dirname(package_file)
+    private("traceback_util", "register_exclusion")(folder)
+    private("source_info_util", "register_exclusion")(folder)
 
 
 def is_user_file(path: str) -> bool:
@@ -109,8 +109,7 @@ def end_traceback_in_user_code(error: BaseException) -> None:
         return
     last, entry = None, error.__traceback__
     while entry:
-        package = entry.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("jax", "jaxlib", "faketools"):
+        if package_of(entry.tb_frame) not in ("jax", "jaxlib", "faketools"):
             last = entry
         entry = entry.tb_next
     if last:

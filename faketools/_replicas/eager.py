@@ -11,13 +11,18 @@ import jax
 
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import core
-from faketools._jax.pmap import PmapCall
-from faketools._replicas import collectives, stacked
-from faketools._replicas.grid import Grid
-from faketools._replicas.pmap import Outcome, grid_of
-from faketools._replicas.program import Program, as_outputs, replica_aval, trace_replica
-from faketools._replicas.traces import BodyTrace
-from faketools._replicas.values import Value
+from faketools._jax.patches.pmap import PmapCall
+from faketools._replicas.core import collectives, primitives
+from faketools._replicas.core.body_trace import BodyTrace
+from faketools._replicas.core.grid import Grid
+from faketools._replicas.core.value import Value
+from faketools._replicas.maps.pmap import Outcome, grid_of
+from faketools._replicas.stacked.program import (
+    Program,
+    as_outputs,
+    replica_aval,
+    trace_replica,
+)
 
 MAX_REPLICAS_SHOWN = 8
 
@@ -169,7 +174,7 @@ def _program_of(
     jaxpr, captured = jaxprs.trace(apply, [aval for aval, *_ in operands])
     in_stacked = (False,) * len(captured) + tuple(s for _, s, _ in operands)
     differs = any(in_stacked) or any(
-        stacked.is_impure(equation)
+        primitives.is_impure(equation)
         or grid.own(collectives.axis_names(equation.params))
         or equation.primitive.name.startswith("custom_")
         for equation in jaxprs.equations(jaxpr)

@@ -19,9 +19,11 @@ from jax.experimental import multihost_utils
 
 from faketools import HostError, assert_tree_all_finite, chexify, run_on_hosts
 from faketools._hosts import failures
-from faketools._hosts.host import _Output
 from faketools._hosts.pickling import Codec
+from faketools._hosts.process import _Output
 from faketools._hosts.protocol import Raised
+
+pytestmark = pytest.mark.usefixtures("no_child_is_left")
 
 # Were a failure missed, the test would end in this time-out, with another message.
 LONG = 300

@@ -25,6 +25,8 @@ import faketools
 from faketools import HostError, run_on_hosts
 from faketools._hosts.pickling import Codec
 
+pytestmark = pytest.mark.usefixtures("no_child_is_left")
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

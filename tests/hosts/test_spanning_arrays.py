@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 from jax import P
 
 import faketools as ft
+
+pytestmark = pytest.mark.usefixtures("no_child_is_left")
 
 ONES = np.ones(4, np.float32)
 

@@ -1,0 +1,1 @@
+"""Assertions on shapes, types, trees, values and gradients."""

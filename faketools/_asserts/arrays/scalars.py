@@ -1,0 +1,217 @@
+"""Assertions on single numbers and on plain Python values."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from faketools._asserts.common import leaves
+from faketools._asserts.common.assertion import (
+    Failure,
+    Misuse,
+    Options,
+    assertion,
+    check_flags,
+)
+from faketools._asserts.compare.enforce import enforce
+from faketools._asserts.compare.judge import ValueCheck, as_array
+from faketools._asserts.compare.rules import Between, Close, Divisible, Rule
+from faketools._util.text import brief, show, table
+
+_PLAIN = (int, float, bool)
+_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+_ARRAYS = (jax.Array, np.ndarray)
+
+
+def _is_scalar(x: Any) -> bool:
+    if isinstance(x, (*_ARRAYS, np.generic)):
+        real = jnp.floating, jnp.integer, jnp.bool_
+        return x.shape == () and any(jnp.issubdtype(x.dtype, kind) for kind in real)
+    return isinstance(x, numbers.Real)
+
+
+def _check_scalar(x: Any) -> None:
+    if not _is_scalar(x):
+        raise Failure(f"expected a real number or an array of rank 0, got {show(x)}")
+
+
+def _enforce(
+    name: str, options: Mapping[str, Any], rule: Rule, x: Any, *rest: Any
+) -> None:
+    for operand in x, *rest:
+        _check_scalar(operand)
+    demand = ValueCheck(name, options, rule, lambda _: "")
+    enforce(demand, [[operand] for operand in (x, *rest)], lambda: [""])
+
+
+@assertion
+def assert_scalar(x: Any, **options: Unpack[Options]) -> None:
+    """Checks that `x` is a real Python or NumPy number, or such an array of rank 0."""
+    if type(x) not in _PLAIN:
+        _check_scalar(x)
+
+
+@assertion
+def assert_scalar_in(
+    x: Any, min_: Any, max_: Any, included: bool = True, **options: Unpack[Options]
+) -> None:
+    """Checks `min_ <= x <= max_`, or `min_ < x < max_` if not `included`."""
+    if included is not True:
+        check_flags(included=included)
+    plain = type(x) in _PLAIN and type(min_) in _PLAIN and type(max_) in _PLAIN
+    if not (plain and (min_ <= x <= max_ if included else min_ < x < max_)):
+        rule = Between(bool(included), bool(included))
+        _enforce("assert_scalar_in", options, rule, x, _weak(min_, x), _weak(max_, x))
+
+
+@assertion
+def assert_scalar_positive(x: Any, **options: Unpack[Options]) -> None:
+    """Checks that `x` is a scalar above zero. NaN is not."""
+    if not (type(x) in _PLAIN and x > 0):
+        _enforce("assert_scalar_positive", options, Between(False, None), x, 0, 0)
+
+
+@assertion
+def assert_scalar_non_negative(x: Any, **options: Unpack[Options]) -> None:
+    """Checks that `x` is a scalar that is zero or above. NaN is not."""
+    if not (type(x) in _PLAIN and x >= 0):
+        _enforce("assert_scalar_non_negative", options, Between(True, None), x, 0, 0)
+
+
+@assertion
+def assert_scalar_negative(x: Any, **options: Unpack[Options]) -> None:
+    """Checks that `x` is a scalar below zero. NaN is not."""
+    if not (type(x) in _PLAIN and x < 0):
+        _enforce("assert_scalar_negative", options, Between(None, False), x, 0, 0)
+
+
+@assertion
+def assert_is_divisible(
+    numerator: Any, denominator: Any, **options: Unpack[Options]
+) -> None:
+    """Checks that `numerator` is a whole multiple of `denominator`, which is not 0."""
+    a, b = numerator, denominator
+    if type(a) is int and type(b) is int and b and not a % b:
+        return
+    if not any(map(jax.export.is_symbolic_dim, (a, b))):
+        _enforce("assert_is_divisible", options, Divisible(), a, b)
+    elif a % b != 0:
+        raise Failure(f"{a} is not known to be divisible by {b}")
+
+
+@assertion
+def assert_not_both_none(first: Any, second: Any, **options: Unpack[Options]) -> None:
+    """Checks that at least one argument is not None."""
+    if first is None and second is None:
+        raise Failure("both arguments are None")
+
+
+@assertion
+def assert_exactly_one_is_none(
+    first: Any, second: Any, **options: Unpack[Options]
+) -> None:
+    """Checks that one argument is None and the other is not."""
+    if (first is None) == (second is None):
+        raise Failure(f"expected one None, got {show(first)} and {show(second)}")
+
+
+class _Same(Close):
+    """As `==` on whole arrays: only a single element may stand for a scalar."""
+
+    def refusal(self, *operands: Any) -> str | None:
+        a, b = operands
+        return "shapes differ" if a.shape != b.shape else super().refusal(a, b)
+
+
+@assertion
+def assert_equal(first: Any, second: Any, **options: Unpack[Options]) -> None:
+    """Checks `first == second`, where arrays are equal if shapes and values are.
+
+    Arrays may be inside containers. As with `==`, NaN equals nothing.
+    """
+    if _is_plain(first) and _is_plain(second) and first == second:
+        return
+    paths, columns, unequal = [], [], []
+    for path, a, b in _pairs("", first, second):
+        if isinstance(a, _ARRAYS) or isinstance(b, _ARRAYS):
+            paths.append(path)
+            columns.append(_as_arrays(a, b))
+        elif not _equal(a, b):
+            unequal.append((path, f"{brief(a)} != {brief(b)}"))
+    if unequal:
+        inside = [row for row in unequal if row[0]]
+        raise Failure(f"{brief(first)} != {brief(second)}", *table(inside, len(inside)))
+    if paths:
+        summary = lambda _: "arrays differ"
+        demand = ValueCheck("assert_equal", options, _Same(equal_nan=False), summary)
+        enforce(demand, list(zip(*columns, strict=True)), lambda: paths)
+
+
+def _is_plain(x: Any) -> bool:
+    kind = type(x)
+    if kind is dict:
+        return _ATOMS.issuperset(map(type, x.values()))
+    return kind in _ATOMS or (kind in (tuple, list) and _ATOMS.issuperset(map(type, x)))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except ValueError:
+        if type(a) is not type(b) or leaves.children(a):
+            return False  # `_pairs` has found their structures to differ.
+        raise Misuse(
+            f"cannot compare {brief(a)} with {brief(b)}: `==` gives no single answer. "
+            "If it holds arrays, register its class as a pytree."
+        ) from None
+
+
+def _pairs(path: str, a: Any, b: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Opens matching containers as far as is needed to reach the arrays in them."""
+    inside: Any = None
+    if isinstance(a, dict) and isinstance(b, dict):
+        if a.keys() == b.keys() and _has_arrays([*a.values(), *b.values()]):
+            inside = ((f"[{key!r}]", a[key], b[key]) for key in a)
+    elif _has_arrays((a, b)):
+        ours, theirs = leaves.children(a), leaves.children(b)
+        if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+            inside = ((f"[{i}]", x, b[i]) for i, x in enumerate(a))
+        elif (
+            ours
+            and theirs
+            and (ours[0].keys(), ours[1]) == (theirs[0].keys(), theirs[1])
+        ):
+            inside = ((key, x, theirs[0][key]) for key, x in ours[0].items())
+    if inside is None:
+        yield path, a, b
+    else:
+        for key, x, y in inside:
+            yield from _pairs(path + key, x, y)
+
+
+def _has_arrays(tree: Any) -> bool:
+    try:
+        return any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(tree))
+    except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
+        return False
+
+
+def _as_arrays(a: Any, b: Any) -> tuple[Any, Any]:
+    """Does to two operands what `==` would: types Python floats, drops unit axes."""
+    a, b = as_array(_weak(a, b)), as_array(_weak(b, a))
+    if a.shape != b.shape and a.size == b.size == 1:
+        return a.reshape(()), b.reshape(())
+    return a, b
+
+
+def _weak(x: Any, other: Any) -> Any:
+    """Rounds a Python float as comparing it with `other` would, but not to 0 or inf."""
+    dtype = getattr(other, "dtype", None)
+    if type(x) is not float or dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        return x
+    with np.errstate(all="ignore"):
+        rounded = np.asarray(x, dtype)
+    return rounded if 0 < abs(float(rounded)) < np.inf else x

@@ -1,0 +1,253 @@
+"""Assertions on shapes, ranks and sizes. They read no values, so they work in jit."""
+
+import math
+from collections.abc import Callable, Collection, Sequence, Set
+from types import EllipsisType
+from typing import Any, Unpack
+
+from faketools._asserts.common import shape_patterns
+from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
+from faketools._asserts.common.leaves import shape_of
+from faketools._asserts.common.shape_patterns import (
+    NOT_AN_ARRAY,
+    ShapePattern,
+    Size,
+    shape_matches,
+)
+from faketools._util.text import brief, describe
+
+_LISTS = (list, tuple)
+
+
+@assertion
+def assert_shape(
+    inputs: Any,
+    expected_shapes: ShapePattern
+    | Sequence[ShapePattern | EllipsisType]
+    | EllipsisType,
+    **options: Unpack[Options],
+) -> None:
+    """Checks the shape of an array, or of each array in a list.
+
+    assert_shape(x, (2, None, {1, 3}))  # None is any size; a set is a choice.
+    assert_shape(x, (..., 3))           # `...` is any number of axes.
+    assert_shape([x, y], (2, 3))        # One shape for all,
+    assert_shape([x, y], [(), (2, 3)])  # or one for each.
+    """
+    wanted: Any = expected_shapes
+    shape = getattr(inputs, "shape", None)
+    if type(shape) is tuple and type(wanted) in _LISTS:
+        try:
+            if shape == wanted or shape_matches(shape, wanted):
+                return
+        except ValueError:  # An array in place of a size, which is explained below.
+            pass
+    elif type(inputs) in _LISTS and inputs and _all_have_shapes(inputs, wanted):
+        return
+    if wanted is ...:
+        wanted = (...,)
+    elif not isinstance(wanted, _LISTS):
+        shape_patterns.check_pattern(wanted)
+    each = False
+    for entry in wanted:
+        if entry is not ...:
+            each = isinstance(entry, _LISTS)
+            break
+    each = each or (type(inputs) in _LISTS and not inputs and wanted == [])
+    shape_patterns.check_inputs(
+        *shape_patterns.paired(inputs, wanted, each), shape_problem
+    )
+
+
+def _all_have_shapes(inputs: Any, wanted: Any) -> bool:
+    """The common case of a list, taken quickly. False settles nothing."""
+    try:
+        if wanted and type(wanted[0]) is tuple:
+            return [x.shape for x in inputs] == list(wanted)
+        for x in inputs:
+            if x.shape != wanted:
+                return False
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+    return True
+
+
+def shape_problem(x: Any, pattern: Any) -> str | None:
+    shape = shape_of(x)
+    if shape is None:
+        return NOT_AN_ARRAY
+    if pattern is ... or (
+        isinstance(pattern, _LISTS) and shape_matches(shape, pattern)
+    ):
+        return None
+    shape_patterns.check_pattern(pattern)
+    return f"has shape {shape}, expected {shape_patterns.text(pattern)}"
+
+
+@assertion
+def assert_rank(
+    inputs: Any,
+    expected_ranks: int | Set[int] | Sequence[int | Set[int]],
+    **options: Unpack[Options],
+) -> None:
+    """Checks the number of axes of an array, or of each array in a list.
+
+    A set is a choice of ranks, and a list gives one rank or set for each input.
+    """
+    shape, kind = getattr(inputs, "shape", None), type(expected_ranks)
+    wanted: Any = expected_ranks
+    if type(shape) is tuple and (
+        len(shape) == wanted if kind is int else kind is set and len(shape) in wanted
+    ):
+        return
+    if type(inputs) is list and inputs and (kind is list or kind is int):
+        try:
+            ranks = [len(x.shape) for x in inputs]
+            if ranks == (wanted if kind is list else [wanted] * len(ranks)):
+                return
+        except (AttributeError, TypeError, ValueError):  # Sorted out below.
+            pass
+    each = isinstance(wanted, (list, tuple, range))
+    shape_patterns.check_inputs(
+        *shape_patterns.paired(inputs, wanted, each), _rank_problem
+    )
+
+
+def _rank_problem(x: Any, wanted: Any) -> str | None:
+    shape = shape_of(x)
+    if shape is None:
+        return NOT_AN_ARRAY
+    wildcard = wanted is None or wanted is ...
+    if not wildcard and shape_patterns.size_matches(len(shape), wanted):
+        return None
+    if not all(
+        map(shape_patterns.is_size, wanted if isinstance(wanted, Set) else [wanted])
+    ):
+        raise Misuse(
+            f"a rank must be an integer or a set of them, got {brief(wanted)}."
+        )
+    return f"has rank {len(shape)}, expected {brief(wanted)}"
+
+
+@assertion
+def assert_size(
+    inputs: Any,
+    expected_sizes: Size | Sequence[Size | Sequence[int]],
+    **options: Unpack[Options],
+) -> None:
+    """Checks the number of elements of an array, or of each array in a list.
+
+    A set is a choice of sizes, and a list gives one size or set for each input, with
+    None or `...` for any.
+    """
+    if type(expected_sizes) is int:
+        shape = getattr(inputs, "shape", None)
+        if type(shape) is tuple and math.prod(shape) == expected_sizes:
+            return
+    elif expected_sizes is None:
+        raise Misuse("the expected size is None, so nothing would be checked.")
+    each = isinstance(expected_sizes, _LISTS)
+    shape_patterns.check_inputs(
+        *shape_patterns.paired(inputs, expected_sizes, each), _size_problem
+    )
+
+
+def _size_problem(x: Any, wanted: Any) -> str | None:
+    shape = shape_of(x)
+    if shape is None:
+        return NOT_AN_ARRAY
+    if isinstance(wanted, _LISTS):
+        wanted = set(wanted)
+    if shape_patterns.size_matches(math.prod(shape), wanted):
+        return None
+    shape_patterns.check_size(wanted)
+    return f"has size {math.prod(shape)}, expected {brief(wanted)}"
+
+
+def _check_alike(inputs: Any, what: str, view: Callable[[Any], Any]) -> None:
+    arrays = shape_patterns.collected(inputs)
+    seen = [None if (s := shape_of(x)) is None else view(s) for x in arrays]
+    if None in seen:
+        problems = {i: NOT_AN_ARRAY for i, each in enumerate(seen) if each is None}
+    elif seen.count(seen[0]) == len(seen):
+        return
+    else:
+        first = f"input 0, {describe(arrays[0])}, has {seen[0]}"
+        problems = {
+            i: f"has {what} {each}, but {first}"
+            for i, each in enumerate(seen)
+            if each != seen[0]
+        }
+    raise shape_patterns.inputs_failure(arrays, problems)
+
+
+@assertion
+def assert_equal_shape(
+    inputs: Collection[Any],
+    *,
+    dims: int | Sequence[int] | None = None,
+    **options: Unpack[Options],
+) -> None:
+    """Checks that the arrays in a list have one shape, or agree on the axes `dims`."""
+    if dims is None:
+        return _check_alike(inputs, "shape", tuple)
+    several = (
+        isinstance(dims, (list, tuple, range, set)) or getattr(dims, "shape", ()) != ()
+    )
+    axes: Any = dims if several else (dims,)
+
+    def view(shape: tuple[int, ...]) -> list[int]:
+        try:
+            return [shape[axis] for axis in axes]
+        except (IndexError, TypeError):
+            raise Misuse(f"dims={brief(dims)} are not axes of shape {shape}.") from None
+
+    return _check_alike(inputs, "selected sizes", view)
+
+
+@assertion
+def assert_equal_shape_prefix(
+    inputs: Collection[Any], prefix_len: int, **options: Unpack[Options]
+) -> None:
+    """Checks that the arrays in a list agree on `shape[:prefix_len]`."""
+    length = shape_patterns.checked_index("prefix_len", prefix_len)
+    _check_alike(inputs, "prefix", lambda shape: shape[:length])
+
+
+@assertion
+def assert_equal_shape_suffix(
+    inputs: Collection[Any], suffix_len: int, **options: Unpack[Options]
+) -> None:
+    """Checks that the arrays in a list agree on their last `suffix_len` axes.
+
+    A negative length stands for all but that many leading axes.
+    """
+    length = shape_patterns.checked_index("suffix_len", suffix_len)
+    _check_alike(inputs, "suffix", lambda shape: shape[-length:] if length else ())
+
+
+@assertion
+def assert_equal_rank(inputs: Collection[Any], **options: Unpack[Options]) -> None:
+    """Checks that the arrays in a list have the same number of axes."""
+    _check_alike(inputs, "rank", len)
+
+
+@assertion
+def assert_equal_size(inputs: Collection[Any], **options: Unpack[Options]) -> None:
+    """Checks that the arrays in a list have the same number of elements."""
+    _check_alike(inputs, "size", math.prod)
+
+
+@assertion
+def assert_is_broadcastable(
+    shape_a: Sequence[int], shape_b: Sequence[int], **options: Unpack[Options]
+) -> None:
+    """Checks that an array of `shape_a` can be broadcast to `shape_b`."""
+    for shape in shape_a, shape_b:
+        if not isinstance(shape, _LISTS):
+            raise Misuse(f"expected shapes, such as x.shape, got {describe(shape)}.")
+    axis = len(shape_b) - len(shape_a)
+    for size in shape_a:
+        if axis < 0 or (size != 1 and size != shape_b[axis]):
+            raise Failure(f"{brief(shape_a)} does not broadcast to {brief(shape_b)}")
+        axis += 1

@@ -1,0 +1,208 @@
+"""Assertions on the structure of trees and the shapes and dtypes of their leaves."""
+
+import math
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from faketools._asserts.arrays.shapes import shape_problem
+from faketools._asserts.common import leaves, shape_patterns
+from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
+from faketools._asserts.common.leaves import dtype_of, shape_of
+from faketools._asserts.common.shape_patterns import NOT_AN_ARRAY, ShapePattern
+from faketools._asserts.compare import device_copies
+from faketools._asserts.compare.enforce import enforce
+from faketools._asserts.compare.judge import ValueCheck
+from faketools._asserts.compare.rules import Close
+from faketools._util.text import brief, describe, table
+
+
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
+@assertion
+def assert_tree_no_nones(tree: Any, **options: Unpack[Options]) -> None:
+    """Checks that None appears nowhere in a tree."""
+    flat = jax.tree_util.tree_leaves(tree, _is_none)
+    if problems := {i: "" for i, leaf in enumerate(flat) if leaf is None}:
+        raise leaves.failure(tree, problems, "are None", is_leaf=_is_none)
+
+
+@assertion
+def assert_tree_has_only_ndarrays(tree: Any, **options: Unpack[Options]) -> None:
+    """Checks that every leaf is a JAX or NumPy array, and not a number or the like."""
+
+    def problem(leaf: Any) -> str | None:
+        return None if isinstance(leaf, (np.ndarray, jax.Array)) else brief(leaf)
+
+    leaves.check_each(tree, problem, "are not arrays")
+
+
+def _check_shapes(tree: Any, pattern: Any) -> None:
+    shape_patterns.check_pattern(pattern)
+    leaves.check_each(tree, lambda x: shape_problem(x, pattern), "have the wrong shape")
+
+
+def _sizes(name: str, sizes: Any) -> tuple[Any, ...]:
+    if isinstance(sizes, np.ndarray | jax.Array) and sizes.ndim == 1:
+        return tuple(sizes.tolist())
+    if not isinstance(sizes, (tuple, list, range)):
+        raise Misuse(f"{name} must be a tuple, such as (3,), got {brief(sizes)}.")
+    return tuple(sizes)
+
+
+@assertion
+def assert_tree_shape(
+    tree: Any, expected_shape: ShapePattern | EllipsisType, **options: Unpack[Options]
+) -> None:
+    """Checks that every leaf matches one shape, written as for `assert_shape`."""
+    pattern = (...,) if expected_shape is ... else _sizes("the shape", expected_shape)
+    _check_shapes(tree, pattern)
+
+
+@assertion
+def assert_tree_shape_prefix(
+    tree: Any, shape_prefix: ShapePattern, **options: Unpack[Options]
+) -> None:
+    """Checks how every leaf's shape starts. None and sets are as in `assert_shape`."""
+    prefix = _sizes("shape_prefix", shape_prefix)
+    if prefix:
+        _check_shapes(tree, prefix if prefix[-1] is ... else (*prefix, ...))
+
+
+@assertion
+def assert_tree_shape_suffix(
+    tree: Any, shape_suffix: ShapePattern, **options: Unpack[Options]
+) -> None:
+    """Checks how every leaf's shape ends. None and sets are as in `assert_shape`."""
+    suffix = _sizes("shape_suffix", shape_suffix)
+    if suffix:
+        _check_shapes(tree, suffix if suffix[0] is ... else (..., *suffix))
+
+
+@assertion
+def assert_trees_all_equal_structs(*trees: Any, **options: Unpack[Options]) -> None:
+    """Checks that two or more trees have the same containers and keys."""
+    leaves.flatten_alike(trees)
+
+
+def _check_pairs(
+    trees: Sequence[Any],
+    agree: Callable[[Any, Any], Any],
+    explain: Callable[[Any, Any], str],
+    verdict: str,
+) -> None:
+    first, *others = leaves.flatten_alike(trees)
+    pairs = [pair for other in others for pair in zip(first, other, strict=True)]
+    bad = [i for i, (a, b) in enumerate(pairs) if not agree(a, b)]
+    if bad:
+        labels = leaves.pair_labels(trees)
+        types = {i: " vs ".join(dict.fromkeys(map(describe, pairs[i]))) for i in bad}
+        rows = ((labels[i], types[i], str(explain(*pairs[i]))) for i in bad)
+        count = len({i % len(first) for i in bad})
+        summary = f"{count} of {len(first)} leaves {verdict}"
+        raise Failure(summary, *table(rows, len(bad)))
+
+
+@assertion
+def assert_trees_all_equal_comparator(
+    equality_comparator: Callable[[Any, Any], Any],
+    error_msg_fn: Callable[[Any, Any], str],
+    *trees: Any,
+    **options: Unpack[Options],
+) -> None:
+    """Compares each leaf of the first tree with the same leaf of every other.
+
+    Args:
+        equality_comparator: Says whether two leaves are equal. If it returns an
+            array, every element must be true.
+        error_msg_fn: Explains how two unequal leaves differ.
+        *trees: Two or more trees of one structure.
+    """
+    if not (callable(equality_comparator) and callable(error_msg_fn)):
+        raise Misuse("the trees must follow two functions: a comparator and a message.")
+
+    name = "assert_trees_all_equal_comparator"
+    answers: list[Any] = []
+
+    def agree(a: Any, b: Any) -> bool:
+        answer = equality_comparator(a, b)
+        if not isinstance(answer, (jax.Array, np.ndarray)):
+            answer = bool(answer)
+        elif not isinstance(answer, jax.core.Tracer):
+            held = device_copies.read(answer).values()
+            if not all(copy.value.all() for versions in held for copy in versions):
+                answer = False
+        answers.append(answer)
+        return answer is not False
+
+    _check_pairs(trees, agree, error_msg_fn, "differ")
+    # Traced answers, and those that are partly on other hosts, are still open.
+    if any(_is_open(answer) for answer in answers):
+        summary = lambda bad: f"the comparator is not true for {len(bad)} pairs"
+        flags = [x if x is True else x.astype(bool) for x in answers]
+        demand = ValueCheck(name, options, Close(), summary)
+        enforce(demand, [flags, [True] * len(flags)], lambda: leaves.pair_labels(trees))
+
+
+def _is_open(answer: Any) -> bool:
+    if isinstance(answer, jax.core.Tracer):
+        return True
+    return isinstance(answer, jax.Array) and not answer.is_fully_addressable
+
+
+def _check_alike(trees: Sequence[Any], what: str, view: Callable[[Any], Any]) -> None:
+    """`view` returns None for a leaf that is not an array, such as a string."""
+
+    def agree(a: Any, b: Any) -> bool:
+        x, y = view(a), view(b)
+        if x is None or y is None:
+            return isinstance(a, str | bytes) and type(a) is type(b)
+        return bool(x == y)
+
+    def explain(a: Any, b: Any) -> str:
+        odd = [leaf for leaf in (a, b) if view(leaf) is None]
+        if odd:
+            return f"{brief(odd[0])} {NOT_AN_ARRAY}"
+        return f"{view(a)} vs {view(b)}" if what in ("size", "dtype") else ""
+
+    _check_pairs(trees, agree, explain, f"differ in {what}")
+
+
+def _size_of(leaf: Any) -> Any:
+    return None if (shape := shape_of(leaf)) is None else math.prod(shape)
+
+
+def _type_of(leaf: Any) -> Any:
+    shape, dtype = shape_of(leaf), dtype_of(leaf)
+    return None if shape is None or dtype is None else (shape, dtype)
+
+
+@assertion
+def assert_trees_all_equal_shapes(*trees: Any, **options: Unpack[Options]) -> None:
+    """Checks that trees have one structure, and leaves of the same shapes."""
+    _check_alike(trees, "shape", shape_of)
+
+
+@assertion
+def assert_trees_all_equal_sizes(*trees: Any, **options: Unpack[Options]) -> None:
+    """Checks that trees have one structure, and leaves with as many elements."""
+    _check_alike(trees, "size", _size_of)
+
+
+@assertion
+def assert_trees_all_equal_dtypes(*trees: Any, **options: Unpack[Options]) -> None:
+    """Checks that trees have one structure, and leaves of the same dtypes."""
+    _check_alike(trees, "dtype", dtype_of)
+
+
+@assertion
+def assert_trees_all_equal_shapes_and_dtypes(
+    *trees: Any, **options: Unpack[Options]
+) -> None:
+    """Checks that trees have one structure, and leaves alike in shape and dtype."""
+    _check_alike(trees, "shape or dtype", _type_of)

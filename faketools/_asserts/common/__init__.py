@@ -1,0 +1,1 @@
+"""What all assertions share: options, failures, leaves and patterns."""

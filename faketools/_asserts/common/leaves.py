@@ -1,0 +1,132 @@
+"""Takes trees apart, and names their leaves when something is wrong with them.
+
+Paths cost more than most checks, so assertions work on flat lists of leaves and
+ask for paths only on failure.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from faketools._asserts.common.assertion import Failure, Misuse
+from faketools._util.text import brief, describe, show, table
+
+SCALARS = (int, float, complex, np.generic)
+
+
+def shape_of(value: Any) -> tuple[Any, ...] | None:
+    """Returns the shape of an array, a number or a look-alike, and otherwise None."""
+    shape = getattr(value, "shape", None)
+    if type(shape) is tuple:
+        return shape
+    if shape is None:
+        return () if isinstance(value, SCALARS) else None
+    try:
+        return tuple(shape)
+    except TypeError:  # A class or a module, whose `shape` is not a shape.
+        return None
+
+
+def dtype_of(value: Any) -> Any:
+    """Returns the dtype of an array, a number or a look-alike, and otherwise None."""
+    dtype = getattr(value, "dtype", None)
+    if dtype is None:
+        return np.result_type(value) if isinstance(value, SCALARS) else None
+    return None if isinstance(value, type) else dtype
+
+
+def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
+    """Returns each leaf's path, such as `['encoder'].w`, in flattening order."""
+    flat = jax.tree.leaves_with_path(tree, is_leaf)
+    return [jax.tree_util.keystr(path) for path, _ in flat]
+
+
+def pair_labels(trees: Sequence[Any]) -> list[str]:
+    """Names each leaf of each later tree, as compared with the first tree."""
+    names = paths(trees[0])
+    if len(trees) == 2:
+        return names
+    return [f"{name} (trees 0, {i})" for i in range(1, len(trees)) for name in names]
+
+
+def failure(
+    tree: Any,
+    problems: Mapping[int, str],
+    verdict: str,
+    *advice: str,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Failure:
+    """Returns "2 of 48 leaves <verdict>", over a row for each bad leaf.
+
+    `problems` maps a leaf's position in `jax.tree.leaves(tree)` to its last column.
+    """
+    flat = jax.tree.leaves_with_path(tree, is_leaf)
+    rows = (
+        (jax.tree_util.keystr(flat[i][0]), describe(flat[i][1]), problem)
+        for i, problem in problems.items()
+    )
+    summary = f"{len(problems)} of {len(flat)} leaves {verdict}"
+    return Failure(summary, *table(rows, len(problems)), *advice)
+
+
+def check_each(tree: Any, problem: Callable[[Any], str | None], verdict: str) -> None:
+    """Fails if `problem(leaf)` has anything to say about any leaf."""
+    found = list(map(problem, jax.tree.leaves(tree)))
+    if any(found):
+        raise failure(tree, {i: text for i, text in enumerate(found) if text}, verdict)
+
+
+def flatten_alike(trees: Sequence[Any]) -> list[list[Any]]:
+    """Returns the leaves of each tree; fails unless all have one structure."""
+    if len(trees) < 2:
+        raise Misuse(
+            f"needs at least two trees, got {len(trees)}. Pass them as separate "
+            "arguments, (a, b), and not in one list, ([a, b])."
+        )
+    structure: Any
+    first, structure = jax.tree.flatten(trees[0])
+    flattened = [first]
+    for number, tree in enumerate(trees[1:], start=1):
+        leaves, other = jax.tree.flatten(tree)
+        if other != structure:
+            rows = list(_differences("", trees[0], tree, number))
+            summary = f"trees 0 and {number} differ in structure"
+            raise Failure(summary, *table(rows, len(rows)))
+        flattened.append(leaves)
+    return flattened
+
+
+def children(node: Any) -> tuple[dict[str, Any], Any] | None:
+    """Returns a container's children by key, and its type and static data."""
+    calls = iter([False])  # The first call is about the node itself.
+    structure: Any
+    flat, structure = jax.tree.flatten_with_path(node, lambda _: next(calls, True))
+    data = structure.node_data()
+    if data is None:
+        return None
+    return {jax.tree_util.keystr(path): child for path, child in flat}, data
+
+
+def _differences(path: str, a: Any, b: Any, number: int) -> Iterator[tuple[str, str]]:
+    parts_a, parts_b = children(a), children(b)
+    if parts_a is None and parts_b is None:
+        return
+    in_a, data_a = parts_a or ({}, (None, None))
+    in_b, data_b = parts_b or ({}, (None, None))
+    here = path or "the root"
+    if data_a[0] is not data_b[0]:
+        yield here, f"{describe(a)} in tree 0, {describe(b)} in tree {number}"
+    elif in_a.keys() == in_b.keys() and data_a[1] != data_b[1]:
+        static = f"{brief(data_a[1])} in tree 0, {brief(data_b[1])} in tree {number}"
+        yield here, f"static data of {describe(a)} is {static}"
+    for ours, theirs, word in (in_a, in_b, "missing from"), (in_b, in_a, "extra in"):
+        for key, child in ours.items():
+            if key not in theirs:
+                for rest, leaf in jax.tree.leaves_with_path(child) or [((), child)]:
+                    where = path + key + jax.tree_util.keystr(rest)
+                    yield where, f"{word} tree {number}: {show(leaf)}"
+    for key, child in in_a.items():
+        if key in in_b:
+            yield from _differences(path + key, child, in_b[key], number)

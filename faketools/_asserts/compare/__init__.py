@@ -1,0 +1,1 @@
+"""How values are judged: at once, or when a compiled program runs."""

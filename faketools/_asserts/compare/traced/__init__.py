@@ -1,0 +1,1 @@
+"""Value assertions inside compiled code, and `chexify`."""

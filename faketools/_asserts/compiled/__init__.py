@@ -1,0 +1,1 @@
+"""Assertions on tracing, compilation and compiled programs."""

@@ -1,0 +1,156 @@
+"""`assert_executable_portable`: an executable gives the same on other devices."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from faketools._asserts.common import leaves
+from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
+from faketools._asserts.compare import device_copies, judge
+from faketools._asserts.compare.rules import Close
+from faketools._asserts.compiled.jitted_call import Call
+from faketools._asserts.compiled.layouts import place_text, same_layout, same_place
+from faketools._asserts.placement.sharding_text import layout_text
+from faketools._errors import UnportableError
+from faketools._jax import executables
+from faketools._jax.layouts import is_plain, laid_out, stored_layout
+from faketools._jax.patches.persistent_cache import compile_without_cache
+from faketools._programs.reload import checked_devices
+from faketools._util.text import brief, device_names
+
+
+@assertion
+def assert_executable_portable(
+    fn: Callable[..., Any], *args: Any, devices: Any = None, **options: Unpack[Options]
+) -> None:
+    """Checks that `fn`, compiled once, also runs when it is loaded on other devices.
+
+    Both executables run, on copies of the arguments. Their results must be equal in
+    every element, and each must be placed and laid out alike on its own devices.
+
+    Args:
+        fn: A function, which is jitted if it is not yet, or an executable.
+        *args: Its arguments. Give keyword arguments through `functools.partial`.
+        devices: Where to load it, as for `reload_executable`. By default, unused
+            devices as far as there are any, and no device keeps its position.
+    """
+    if not callable(fn):
+        raise Misuse(f"fn must be a function or an executable, got {brief(fn)}.")
+    call = Call.of(fn, args, {}) or Call(_jitted(fn), args, {})
+    call.check_inputs()
+    for i, leaf in enumerate(jax.tree.leaves(call.inputs())):
+        if isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref):
+            raise Misuse(
+                f"{call.input_names()[i]} is a {type(leaf).__name__}, but the function "
+                "is run on copies of its arguments. Pass an array."
+            )
+    if call.is_compiled:
+        _compare(call.function, call, devices)
+    else:
+        with call.lowered() as lowered:
+            _compare(compile_without_cache(lowered), call, devices)
+
+
+def _jitted(fn: Callable[..., Any]) -> Any:
+    # jit would hash `fn` itself, and not every callable can be hashed.
+    return jax.jit(functools.wraps(fn, updated=())(lambda *args: fn(*args)))
+
+
+def _compare(compiled: jax.stages.Compiled, call: Call, devices: Any) -> None:
+    old = executables.assigned_devices(compiled)
+    try:
+        new = checked_devices(compiled, _others(old) if devices is None else devices)
+        if new == old:
+            raise Misuse(
+                f"the executable is already on {device_names(old)}, so nothing would "
+                "be checked. Give other devices, or another order; "
+                "faketools.fake_devices(n) makes more."
+            )
+        reloaded = executables.reloaded(compiled, new)
+    except UnportableError as error:
+        raise Failure(str(error)) from None
+    except (TypeError, ValueError) as error:
+        raise Misuse(str(error)) from None
+
+    move = f"from {device_names(old)} to {device_names(new)}"
+    expected = _run(compiled, call)
+    try:
+        actual = _run(reloaded, call)
+    except jax.errors.JaxRuntimeError as error:
+        raise Failure(
+            f"the executable fails after a move {move}:", str(error)
+        ) from None
+    pairs = list(zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True))
+    if not pairs:
+        raise Misuse("the function returns no array, so nothing would be compared.")
+    operands = {i: list(map(judge.Operand.of, pair)) for i, pair in enumerate(pairs)}
+    unequal = judge.judge(Close(strict=True), operands)
+    new_device = dict(zip(old, new, strict=True))
+    problems = {}
+    for i, pair in enumerate(pairs):
+        differs = i in unequal and not _same_on_each_device(*pair, new_device)
+        if problem := unequal[i][1] if differs else _misplaced(*pair, new_device):
+            problems[i] = problem
+    if problems:
+        verdict = f"differ after a move {move} (reloaded vs original)"
+        raise leaves.failure(expected, problems, verdict)
+
+
+def _others(used: list[Any]) -> list[Any]:
+    unused = [d for d in used[0].client.local_devices() if d not in used]
+    if len(unused) >= len(used):
+        return unused[: len(used)]
+    shift = len(unused) or 1
+    return [*used[shift:], *(unused or used[:1])]
+
+
+def _run(compiled: jax.stages.Compiled, call: Call) -> Any:
+    with jax.disable_jit(False), jax.set_mesh(None):
+        args, kwargs = jax.tree.map(_copy_to, call.inputs(), compiled.input_formats)
+        return jax.block_until_ready(compiled(*args, **kwargs))
+
+
+def _copy_to(leaf: Any, wanted: Any) -> Any:
+    """Returns a copy that the executable accepts, and may delete."""
+    if wanted.sharding is None:  # The executable does not use it.
+        return leaf
+    own = stored_layout(leaf)
+    if own and not is_plain(own):  # Some JAX versions garble it between devices.
+        leaf = np.asarray(leaf)
+    copy = jax.device_put(leaf, wanted.sharding, may_alias=False)
+    layout = stored_layout(copy)
+    if layout is None or same_layout(layout, wanted.layout):
+        return copy
+    return laid_out(copy, wanted.layout)
+
+
+def _same_on_each_device(
+    actual: Any, expected: Any, new_device: Mapping[Any, Any]
+) -> bool:
+    """Copies that the function itself lets drift apart are no fault of the reload."""
+
+    def held(array: Any) -> dict[Any, Any]:
+        return {
+            device: (array.dtype, region, copy.value.tobytes())
+            for region, versions in device_copies.read(array).items()
+            for copy in versions
+            for device in copy.devices
+        }
+
+    wanted = {new_device[device]: part for device, part in held(expected).items()}
+    return bool(wanted) and held(actual) == wanted
+
+
+def _misplaced(actual: Any, expected: Any, new_device: Mapping[Any, Any]) -> str | None:
+    if not isinstance(expected, jax.Array):  # A float0 result is on the host.
+        return None
+    place = executables.moved(expected.sharding, new_device)
+    if not same_place(actual.sharding, place, actual.ndim):
+        return f"{place_text(actual.sharding)}, expected {place_text(place)}"
+    got, want = stored_layout(actual), stored_layout(expected)
+    if got and want and not same_layout(got, want):
+        return f"{layout_text(got)} vs {layout_text(want)}"
+    return None

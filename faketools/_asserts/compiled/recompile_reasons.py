@@ -1,0 +1,224 @@
+"""Says what changed between two compilations of one function."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from faketools._asserts.placement.sharding_text import (
+    layout_text,
+    mesh_text,
+    sharding_text,
+    spec_text,
+)
+from faketools._jax.compile_events import Argument, Compilation, Function, own_change
+from faketools._util.text import array_name, brief, device_names, dtype_name
+
+_NEW_FUNCTION = (
+    "a new function object was made each time; make it, and jit it, only once"
+)
+_NO_CHANGE = (
+    "no argument changed; JAX's caches were cleared, or bypassed by AOT options"
+)
+
+
+def changes(new: Compilation, earlier: Sequence[Compilation]) -> list[str]:
+    """Returns how `new` differs from the most similar of the `earlier` ones."""
+    if new.arguments is None:
+        return ["compiled again"]
+    same = [old for old in earlier if same_function(old, new)]
+    nearest = min(reversed(same or earlier), key=lambda old: _distance(old, new))
+    found = _call_changes(nearest, new) or list(_surrounding_changes(nearest, new))
+    return (found or [_NO_CHANGE]) if same else [_NEW_FUNCTION, *found]
+
+
+def same_function(old: Compilation, new: Compilation) -> bool:
+    # Python has one plain weak reference to an object, which is kept here.
+    a, b = old.function, new.function
+    return a is not None and b is not None and a.reference is b.reference
+
+
+def _distance(old: Compilation, new: Compilation) -> tuple[int, int]:
+    return len(_call_changes(old, new)), len(list(_surrounding_changes(old, new)))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    try:
+        return a is b or (type(a) is type(b) and bool(a == b))
+    except (TypeError, ValueError):  # Static data that holds arrays.
+        return False
+
+
+def _call_changes(old: Compilation, new: Compilation) -> list[str]:
+    found: list[str] = []
+    if old.function and new.function:
+        found += _static_changes(old.function.statics, new.function.statics)
+        found += _structure_changes(old.function.structures, new.function.structures)
+        found += _keyword_changes(old.function, new.function)
+    before, after = old.arguments or {}, new.arguments or {}
+    for name in after:
+        if name in before:
+            found += _argument_changes(name, before[name], after[name])
+    return found
+
+
+def _changed(what: str, old: Any, new: Any) -> str:
+    return f"{what} changed: {old} -> {new}"
+
+
+def _value_change(what: str, old: Any, new: Any) -> str | None:
+    if _equal(old, new):
+        return None
+    if type(new).__name__.endswith("Jaxpr"):  # The body of a scan, cond or the like.
+        return (
+            "its body was traced again: for other inputs, or as a new function object"
+        )
+    equality: object = type(new).__eq__
+    if type(old) is type(new) and equality is object.__eq__:
+        return (
+            f"{what} changed: a new {type(new).__name__}, which is equal only to itself"
+        )
+    return _changed(what, brief(old), brief(new))
+
+
+def _static_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name in {**old, **new}:
+        what = f"static value {name}"
+        if name not in old or name not in new:
+            values = (brief(d[name]) if name in d else "not passed" for d in (old, new))
+            yield _changed(what, *values)
+        elif change := _value_change(what, old[name], new[name]):
+            yield change
+
+
+def _structure_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name in {**old, **new}:
+        if name not in old or name not in new:
+            yield f"{name} is {'now' if name in new else 'no longer'} passed"
+        elif not _equal(old[name], new[name]):
+            yield _structure_change(name, old[name], new[name])
+
+
+def _keyword_changes(old: Function, new: Function) -> Iterator[str]:
+    for name in {**new.statics, **new.structures}:
+        was_passed = name in old.statics or name in old.structures
+        if was_passed and (name in old.keywords) != (name in new.keywords):
+            how = "keyword" if name in new.keywords else "position"
+            yield f"{name} is now passed by {how}"
+
+
+def _structure_change(name: str, old: Any, new: Any) -> str:
+    """Describes the first node at which two unequal tree structures differ."""
+    (old_type, old_data), (new_type, new_data) = (
+        tree.node_data() or (None, None) for tree in (old, new)
+    )
+    if old_type is new_type and len(old.children()) == len(new.children()):
+        if _equal(old_data, new_data):
+            for a, b in zip(old.children(), new.children(), strict=True):
+                if not _equal(a, b):
+                    return _structure_change(name, a, b)
+        elif old_type is not dict:
+            pairs: Any = [(old_data, new_data)]
+            if type(old_data) is type(new_data) is tuple:
+                pairs = [*zip(old_data, new_data, strict=False), *pairs]
+            what = f"static value in {name} (a field of {new.node_data()[0].__name__})"
+            for a, b in pairs:
+                if change := _value_change(what, a, b):
+                    return change
+    return _changed(f"{name}: tree structure", _node_text(old), _node_text(new))
+
+
+def _node_text(tree: Any) -> str:
+    if tree.node_data() is None:
+        return "an array"
+    kind, data = tree.node_data()
+    if kind is dict:
+        return f"dict with keys {brief(data)}"
+    return (
+        "None" if kind is type(None) else f"{kind.__name__} of {len(tree.children())}"
+    )
+
+
+def _argument_changes(name: str, old: Argument, new: Argument) -> Iterator[str]:
+    a, b = old.aval, new.aval
+    if not (hasattr(a, "weak_type") and hasattr(b, "weak_type")):
+        if a != b:
+            yield _changed(f"{name}: type", a, b)
+        return
+    if a.shape != b.shape:
+        yield _changed(
+            f"{name}: shape", *(array_name(x.dtype, x.shape) for x in (a, b))
+        )
+    if a.dtype != b.dtype:
+        yield _changed(f"{name}: dtype", dtype_name(a.dtype), dtype_name(b.dtype))
+    if a.weak_type != b.weak_type:
+        words = (
+            "weak (from a Python number)" if x.weak_type else "strong" for x in (a, b)
+        )
+        yield _changed(f"{name}: weak type", *words)
+    for describe in _placement, _placement_with_devices, _sharding_in_type:
+        if describe(old) != describe(new):
+            yield _changed(f"{name}: sharding", describe(old), describe(new))
+            break
+    if old.layout != new.layout:
+        yield _changed(
+            f"{name}: layout",
+            _layout_or_default(old.layout),
+            _layout_or_default(new.layout),
+        )
+    if old.donated != new.donated:
+        yield f"{name} is {'now' if new.donated else 'no longer'} donated"
+
+
+def _placement(argument: Argument) -> str:
+    return (
+        "uncommitted" if argument.sharding is None else sharding_text(argument.sharding)
+    )
+
+
+def _placement_with_devices(argument: Argument) -> str:
+    return (
+        ""
+        if argument.sharding is None
+        else sharding_text(argument.sharding, with_devices=True)
+    )
+
+
+def _sharding_in_type(argument: Argument) -> str:
+    """Jit's `in_shardings` hide where an array came from, but its type does not."""
+    mesh, spec = argument.aval.sharding.mesh, argument.aval.sharding.spec
+    if mesh.empty:
+        return "on no mesh"
+    return f"{spec_text(spec) + ' ' if mesh.explicit_axes else ''}on {mesh_text(mesh)}"
+
+
+def _layout_or_default(layout: Any) -> str:
+    if layout is None:
+        return "default"
+    return layout_text(layout) if hasattr(layout, "major_to_minor") else str(layout)
+
+
+def _surrounding_changes(old: Compilation, new: Compilation) -> Iterator[str]:
+    """These follow from changed arguments too, so are shown only without any."""
+    if old.function and new.function:
+        before, after = old.function.settings, new.function.settings
+        for name in after:
+            if name in before and before[name] != after[name]:
+                values = before[name], after[name]
+                yield own_change(name, *values) or _changed(
+                    f"JAX's {name}", *map(brief, values)
+                )
+        if before and (added := [name for name in after if name not in before]):
+            yield (
+                f"JAX gained the setting {added[0]}, which empties its caches; import "
+                "what adds it, such as Pallas or jax.extend, before the first call"
+            )
+    if old.devices != new.devices:
+        yield _changed("devices", device_names(old.devices), device_names(new.devices))
+    for a, b in zip(old.out_shardings, new.out_shardings, strict=False):
+        if a != b:
+            yield _changed(
+                "out_shardings", *(sharding_text(s) if s else "none" for s in (a, b))
+            )
+    if old.compiler_options != new.compiler_options:
+        yield _changed(
+            "compiler options", *(brief(dict(c.compiler_options)) for c in (old, new))
+        )

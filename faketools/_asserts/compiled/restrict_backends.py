@@ -1,0 +1,71 @@
+"""`restrict_backends`."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from faketools._errors import RestrictedBackendError
+from faketools._jax.patches.compile_hook import before_compiling, known_platforms
+from faketools._util.shared_patch import SharedPatch
+from faketools._util.text import brief
+
+_GPUS = ("cuda", "rocm")
+
+
+class _Restriction(NamedTuple):
+    allowed: frozenset[str] | None
+    forbidden: frozenset[str]
+
+
+def _refuse(platform: str) -> None:
+    for allowed, forbidden in _RESTRICTIONS.settings():
+        if platform in forbidden or (allowed is not None and platform not in allowed):
+            raise RestrictedBackendError(
+                f"restrict_backends forbids compiling for {platform} here. Compile "
+                "this function before the block, or place its inputs elsewhere."
+            )
+
+
+_RESTRICTIONS: SharedPatch[_Restriction] = SharedPatch(
+    lambda _: before_compiling(_refuse)
+)
+
+
+def _platforms(name: str, given: Iterable[str] | str) -> frozenset[str]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = [str(each).lower() for each in (given if several else [given])]
+    platforms = frozenset("gpu" if each in _GPUS else each for each in names)
+    if unknown := platforms - known_platforms():
+        raise ValueError(
+            f"restrict_backends: {name} has {brief(sorted(unknown))}, but platforms "
+            "have names such as 'cpu', 'gpu' and 'tpu'."
+        )
+    return platforms
+
+
+@contextlib.contextmanager
+def restrict_backends(
+    *,
+    allowed: Iterable[str] | str | None = None,
+    forbidden: Iterable[str] | str | None = None,
+) -> Iterator[None]:
+    """Raises a RuntimeError if any thread compiles for a platform ruled out.
+
+    What is already compiled still runs. Nested blocks all apply.
+
+    Args:
+        allowed: The only platform, or platforms, that may be compiled for.
+        forbidden: A platform, or platforms, that may not.
+    """
+    if allowed is None and forbidden is None:
+        raise ValueError("restrict_backends: give `allowed` or `forbidden`.")
+    restriction = _Restriction(
+        None if allowed is None else _platforms("allowed", allowed),
+        _platforms("forbidden", () if forbidden is None else forbidden),
+    )
+    if both := restriction.forbidden.intersection(restriction.allowed or ()):
+        raise ValueError(
+            f"restrict_backends: {sorted(both)} is both allowed and forbidden."
+        )
+    with _RESTRICTIONS.on(restriction):
+        yield

@@ -1,0 +1,44 @@
+"""Turns assertions off and on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from faketools._asserts.common.assertion import Forwarded, assertions, reports
+from faketools._asserts.compare.traced.pending import current_lane
+from faketools._jax import cache_marks
+from faketools._util.text import brief
+
+
+def disable_asserts() -> None:
+    """Makes every assertion do nothing, in all threads, until `enable_asserts`."""
+    _set_enabled(False)
+
+
+def enable_asserts() -> None:
+    """Turns assertions on again, also in functions that jit traced without them."""
+    _set_enabled(True)
+
+
+def _set_enabled(enabled: bool) -> None:
+    if assertions.enabled != enabled:
+        assertions.enabled = enabled
+        cache_marks.mark_process(not enabled)
+        if lane := current_lane():
+            cache_marks.change_thread_mark(lane.mark())
+
+
+@reports
+def if_args_not_none(fn: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    """Calls the assertion `fn`, unless one of the positional arguments is None."""
+    if not callable(fn):
+        problem = f"if_args_not_none: fn must be an assertion, got {brief(fn)}."
+        raise Forwarded(TypeError(problem))
+    for argument in args:
+        if argument is None:
+            return
+    try:
+        fn(*args, **kwargs)
+    except Exception as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            raise Forwarded(error) from None  # It was meant to end in our caller.
+        raise

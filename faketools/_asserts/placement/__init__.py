@@ -1,0 +1,1 @@
+"""Assertions on where arrays are: devices, shardings and replicas."""

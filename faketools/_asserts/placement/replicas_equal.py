@@ -1,0 +1,257 @@
+"""Checks that what should be the same on every replica still is."""
+
+import collections
+import enum
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from faketools._asserts.common import leaves
+from faketools._asserts.common.assertion import Misuse, Options, assertion
+from faketools._asserts.compare import device_copies, mismatches
+from faketools._asserts.compare.device_copies import Copy, Parts
+from faketools._asserts.compare.enforce import enforce
+from faketools._asserts.compare.judge import ValueCheck
+from faketools._asserts.compare.rules import Close, checked_tolerance
+from faketools._jax.tracing import without_derivatives
+from faketools._util.text import brief, counted, device_names, listing
+
+_HOST_VALUES = (np.ndarray, np.generic, numbers.Number, str, bytes, enum.Enum)
+_PASS_AXIS = (
+    "no leaf has a second copy, so nothing would be checked. For pmap-style state, "
+    "with the replicas stacked on the first axis, pass axis=0. For replicated arrays, "
+    "use a mesh of several devices, which faketools.fake_devices(n) provides."
+)
+_TRACED = "is traced, so its copies do not exist yet: assert on the function's result"
+_GATHER_FIRST = (
+    "The copies on this host agree, but it cannot see the others. To compare hosts, "
+    "call this on each of them:\n"
+    "  own = jax.tree.map(lambda x: x.addressable_data(0), tree)\n"
+    "  assert_replicas_equal(multihost_utils.process_allgather(own), axis=0)"
+)
+
+
+class _Version(NamedTuple):
+    """A value, and the devices or the replicas that hold it."""
+
+    parts: Parts
+    holders: list[Any]
+
+
+@assertion
+def assert_replicas_equal(
+    tree: Any,
+    *,
+    axis: int | None = None,
+    rtol: float = 0,
+    atol: float = 0,
+    **options: Unpack[Options],
+) -> None:
+    """Checks that replicas have not drifted apart, as they do without a `pmean`.
+
+    Each copy is compared with the first, and a NaN equals a NaN. It is an error if
+    no leaf has a second copy, or if a copy is on another host.
+
+    Args:
+        tree: Arrays. With `axis`, they may be traced under `chexify`.
+        axis: With None, the devices' copies of each replicated or partly replicated
+            array are compared. With a number, the slices of every leaf along that
+            axis are, as for the state that `pmap` returns.
+        rtol: The difference allowed, as a fraction of the first copy's magnitude.
+        atol: The difference allowed on top of that.
+    """
+    rule = Close(checked_tolerance("rtol", rtol), checked_tolerance("atol", atol))
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral | None):
+        raise Misuse(f"axis must be None or an integer, got {brief(axis)}.")
+    flat = [without_derivatives(leaf) for leaf in jax.tree.leaves(tree)]
+    if unreadable := _each(flat, lambda leaf: _why_unreadable(leaf, axis)):
+        raise Misuse(str(leaves.failure(tree, unreadable, "cannot be read")))
+
+    if axis is None:
+        flat = [leaf if _has_copies(leaf) else None for leaf in flat]
+        if all(leaf is None for leaf in flat):
+            raise Misuse(_PASS_AXIS)
+        problems = _each(flat, lambda leaf: _odd_devices(rule, leaf))
+    else:
+        problems = _without_replicas(flat, axis)
+        flat = [None if i in problems else leaf for i, leaf in enumerate(flat)]
+        if not problems and not any(x.size and x.shape[axis] > 1 for x in flat):
+            raise Misuse(
+                f"no leaf has a second replica on axis {axis}, so nothing would be "
+                "checked. faketools.fake_pmap() runs any number of them on one device."
+            )
+        traced = {i: x for i, x in enumerate(flat) if isinstance(x, jax.core.Tracer)}
+        flat = [None if i in traced else leaf for i, leaf in enumerate(flat)]
+        problems |= _each(flat, lambda leaf: _odd_replicas(rule, leaf, axis))
+        if traced and not problems:
+            _check_traced(rule, tree, traced, axis, options)
+    if problems:
+        between = "devices" if axis is None else "replicas"
+        verdict = f"differ between {between} (rtol={rule.rtol:g}, atol={rule.atol:g})"
+        raise leaves.failure(tree, dict(sorted(problems.items())), verdict)
+    if unseen := _each(flat, _unseen_devices):
+        verdict = "have copies on other hosts"
+        raise Misuse(str(leaves.failure(tree, unseen, verdict, _GATHER_FIRST)))
+
+
+def _each(flat: Sequence[Any], problem: Callable[[Any], str | None]) -> dict[int, str]:
+    found = ((i, problem(leaf)) for i, leaf in enumerate(flat) if leaf is not None)
+    return {i: text for i, text in found if text}
+
+
+def _why_unreadable(leaf: Any, axis: int | None) -> str | None:
+    if isinstance(leaf, jax.core.Tracer):
+        return _TRACED if axis is None else None
+    if isinstance(leaf, jax.Array):
+        return "was deleted or donated" if leaf.is_deleted() else None
+    if isinstance(leaf, jax.Ref):
+        return "is a Ref: pass ref[...]"
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return "has no values"
+    if isinstance(leaf, _HOST_VALUES) or callable(leaf):
+        return None
+    return "could hide arrays: register its class as a pytree, or leave it out"
+
+
+def _has_copies(leaf: Any) -> bool:
+    if not isinstance(leaf, jax.Array) or not leaf.size:
+        return False
+    sharding = leaf.sharding
+    unreduced = getattr(getattr(sharding, "spec", None), "unreduced", ())
+    terms = math.prod(sharding.mesh.shape[axis] for axis in unreduced)  # type: ignore[attr-defined]
+    held = math.prod(sharding.shard_shape(leaf.shape)) * sharding.num_devices
+    return bool(held > leaf.size * terms)
+
+
+def _unseen_devices(leaf: Any) -> str | None:
+    if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+        return None
+    remote = leaf.sharding.device_set - leaf.sharding.addressable_devices
+    return f"not seen on {device_names(sorted(remote, key=lambda d: d.id))}"
+
+
+def _without_replicas(flat: Sequence[Any], axis: int) -> dict[int, str]:
+    """Names the leaves that are not stacked like the others."""
+    sizes, problems = {}, {}
+    for i, leaf in enumerate(flat):
+        is_array = isinstance(leaf, jax.Array | np.ndarray)
+        if is_array and -leaf.ndim <= axis < leaf.ndim:
+            sizes[i] = leaf.shape[axis]
+        else:
+            problems[i] = f"has no axis {axis}, so it holds no replicas"
+    if sizes:
+        ((usual, _),) = collections.Counter(sizes.values()).most_common(1)
+        for i, size in sizes.items():
+            if size != usual:
+                problems[i] = f"has {counted(size, 'replica')}, and others {usual}"
+    return problems
+
+
+def _odd_devices(rule: Close, leaf: Any) -> str | None:
+    found = []
+    for region, held in device_copies.read(leaf).items():
+        versions = [_Version({region: [copy]}, copy.devices) for copy in held]
+        if text := _odd_ones(rule, versions, device_names):
+            box = ", ".join(f"{start}:{stop}" for start, stop in region)
+            is_whole = region == device_copies.whole(leaf.shape)
+            found.append(text if is_whole else f"in [{box}], {text}")
+    if len(found) > 1:
+        return f"{found[0]}; and in {counted(len(found) - 1, 'more shard')}"
+    return found[0] if found else None
+
+
+def _odd_replicas(rule: Close, leaf: Any, axis: int) -> str | None:
+    axis %= leaf.ndim
+    # For each part of a replica, the blocks of replicas that the devices hold.
+    blocks: dict[device_copies.Region, list[tuple[int, Copy]]] = {}
+    for region, held in device_copies.read(leaf).items() if leaf.size else ():
+        blocks.setdefault(region[:axis] + region[axis + 1 :], []).extend(
+            (region[axis][0], Copy(np.moveaxis(copy.value, axis, 0), copy.devices))
+            for copy in held
+        )
+    if all(_plainly_agree(rule, stack) for stack in blocks.values()):
+        return None
+    replicas: dict[int, Parts] = {}
+    for rest, stack in blocks.items():
+        for start, block in stack:
+            for i in range(len(block.value)):
+                parts = replicas.setdefault(start + i, {})
+                parts.setdefault(rest, []).append(
+                    Copy(block.value[i, ...], block.devices)
+                )
+    versions = [_Version(replicas[i], [i]) for i in sorted(replicas)]
+    return _odd_ones(rule, versions, _replica_names)
+
+
+def _check_traced(
+    rule: Close,
+    tree: Any,
+    traced: Mapping[int, Any],
+    axis: int,
+    options: Mapping[str, Any],
+) -> None:
+    paths, stacks = leaves.paths(tree), list(traced.values())
+    firsts = [
+        jnp.broadcast_to(jax.lax.slice_in_dim(x, 0, 1, axis=axis % x.ndim), x.shape)
+        for x in stacks
+    ]
+
+    def summary(bad: list[int]) -> str:
+        return (
+            f"{len(bad)} of {len(paths)} leaves differ from their first replica "
+            f"(rtol={rule.rtol:g}, atol={rule.atol:g}); "
+            f"axis {axis} of an index is the replica"
+        )
+
+    demand = ValueCheck("assert_replicas_equal", options, rule, summary)
+    enforce(demand, [stacks, firsts], lambda: [paths[i] for i in traced])
+
+
+def _plainly_agree(rule: Close, stack: list[tuple[int, Copy]]) -> bool:
+    """Compares whole blocks at once, which is much faster for many replicas."""
+    first = min(stack, key=lambda block: block[0])[1].value[:1]
+    for _, block in stack:
+        repeated = np.broadcast_to(first, block.value.shape)
+        if not device_copies.same_bytes(block.value, repeated) and mismatches.find(
+            rule, [device_copies.read(block.value), device_copies.read(repeated)]
+        ):
+            return False
+    return True
+
+
+def _replica_names(replicas: Sequence[int]) -> str:
+    return f"replica{'s' * (len(replicas) > 1)} {listing(sorted(replicas))}"
+
+
+def _odd_ones(
+    rule: Close, versions: Sequence[_Version], names: Callable[[list[Any]], str]
+) -> str | None:
+    """Names the holders that differ, blaming as few as possible."""
+
+    def differing(reference: int) -> dict[int, mismatches.Mismatch]:
+        found = (
+            (i, mismatches.find(rule, [version.parts, versions[reference].parts]))
+            for i, version in enumerate(versions)
+            if i != reference
+        )
+        return {i: mismatch for i, mismatch in found if mismatch}
+
+    def holders(chosen: Any) -> list[Any]:
+        return [holder for i in chosen for holder in versions[i].holders]
+
+    odd = differing(0)
+    if not odd:
+        return None
+    # The first may be the odd one itself.
+    views = [odd, *map(differing, sorted({min(odd), max(odd)}))]
+    odd = min(filter(None, views), key=lambda view: len(holders(view)))
+    blamed, others = holders(odd), holders(sorted({*range(len(versions))} - {*odd}))
+    number, mismatch = next(iter(odd.items()))
+    example = f"on {names(versions[number].holders)}" if len(odd) > 1 else ""
+    verb = "differs" if len(blamed) == 1 else "differ"
+    return f"{names(blamed)} {verb} from {names(others)}: {mismatch.text(0, example)}"

@@ -1,0 +1,134 @@
+"""What a sharding means, where it can be known, and how it is shown."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.layout import Layout
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from faketools._jax.tracing import without_derivatives
+from faketools._util.text import device_names, listing
+
+Axes = tuple[Hashable, ...]
+
+
+class Unknown(NamedTuple):
+    """Stands for a sharding that cannot be read."""
+
+    reason: str
+
+
+def sharding_of(leaf: Any) -> jax.sharding.Sharding | Unknown | None:
+    """Returns a leaf's sharding without touching its data; None for a host value."""
+    leaf = without_derivatives(leaf)
+    if isinstance(leaf, jax.core.Tracer):
+        leaf = jax.typeof(leaf)
+    if isinstance(leaf, jax.core.ShapedArray):
+        return _from_type(leaf.sharding)
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return _from_struct(sharding)
+    return sharding if isinstance(sharding, jax.sharding.Sharding) else None
+
+
+def _from_type(sharding: NamedSharding) -> NamedSharding | Unknown:
+    mesh = sharding.mesh
+    if mesh.empty:
+        return Unknown("traced without an Explicit mesh")
+    if auto := real_axes(mesh, mesh.auto_axes):
+        return Unknown(f"the compiler decides on Auto {axis_names(auto)}")
+    if mesh.manual_axes and not mesh.explicit_axes:
+        return Unknown("inside shard_map or pmap it is one device's block")
+    return sharding
+
+
+def _from_struct(sharding: Any) -> jax.sharding.Sharding | Unknown:
+    if sharding is None:
+        return Unknown("this ShapeDtypeStruct has no sharding")
+    if isinstance(sharding, NamedSharding):
+        mesh, parts = sharding.mesh, dimensions(sharding.spec)
+        if None in parts:
+            return Unknown("its spec is partly UNCONSTRAINED")
+        named = {axis for part in parts for axis in part or ()}
+        # `eval_shape` fills in the Explicit axes of a mixed mesh, and only those.
+        from_eval_shape = isinstance(mesh, AbstractMesh) and mesh.explicit_axes
+        if from_eval_shape and named.isdisjoint(mesh.auto_axes):
+            return _from_type(sharding)
+    known: jax.sharding.Sharding = sharding
+    return known
+
+
+def dimensions(spec: PartitionSpec) -> list[Axes | None]:
+    """Returns the mesh axes that split each dimension, or None if unconstrained."""
+    parts: list[Axes | None] = []
+    for part in spec.partitions:
+        if part is PartitionSpec.UNCONSTRAINED:
+            parts.append(None)
+        elif part is None:
+            parts.append(())
+        else:
+            parts.append(part if isinstance(part, tuple) else (part,))
+    while parts and parts[-1] == ():
+        parts.pop()
+    return parts
+
+
+def real_axes(mesh: Any, axes: Any) -> Axes:
+    """Leaves out the axes of size 1, which split nothing."""
+    return tuple(axis for axis in axes if mesh.shape[axis] > 1)
+
+
+def has_devices(sharding: Any) -> bool:
+    return not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+
+
+def axis_names(axes: Any) -> str:
+    return f"{'axis' if len(axes) == 1 else 'axes'} {listing(list(map(repr, axes)))}"
+
+
+def spec_text(spec: PartitionSpec) -> str:
+    """Returns one spelling for specs that differ only in form."""
+    parts = [
+        "UNCONSTRAINED"
+        if axes is None
+        else repr(axes if len(axes) > 1 else next(iter(axes), None))
+        for axes in dimensions(spec)
+    ]
+    for word, axes in ("unreduced", spec.unreduced), ("reduced", spec.reduced):
+        if axes:
+            parts.append(f"{word}={{{', '.join(sorted(map(repr, axes)))}}}")
+    return f"P({', '.join(parts)})"
+
+
+def mesh_text(mesh: Any) -> str:
+    axes = (
+        f"{name}={size}{'' if kind.name == 'Auto' else ' ' + kind.name}"
+        for (name, size), kind in zip(mesh.shape.items(), mesh.axis_types, strict=True)
+    )
+    return f"mesh({', '.join(axes)})"
+
+
+def sharding_text(sharding: Any, *, with_devices: bool = False) -> str:
+    """Returns `P('d') on mesh(d=4)` or `whole on cpu:0`."""
+    if isinstance(sharding, NamedSharding):
+        text = f"{spec_text(sharding.spec)} on {mesh_text(sharding.mesh)}"
+        if with_devices and has_devices(sharding):
+            text += f" of {device_names(sharding.mesh.devices.flat)}"
+    elif sharding.is_fully_replicated:
+        devices = sorted(sharding.device_set, key=lambda device: device.id)
+        text = f"whole on {device_names(devices)}"
+    else:
+        text = repr(sharding)
+    memory = sharding.memory_kind
+    return text if memory in (None, "device") else f"{text} in {memory}"
+
+
+def layout_text(layout: Layout) -> str:
+    """Returns `Layout((1, 0))`, with the tiles and the bits if there are any."""
+    parts = [str(layout.major_to_minor)]
+    if layout.tiling:
+        parts.append(f"tiling={layout.tiling}")
+    if bits := layout.sub_byte_element_size_in_bits:
+        parts.append(f"sub_byte_element_size_in_bits={bits}")
+    return f"Layout({', '.join(parts)})"

@@ -1,0 +1,81 @@
+"""The errors that users see. Each one is exported by the package."""
+
+
+class MisuseError(AssertionError, ValueError):
+    """An assertion was called in a way that cannot check anything."""
+
+    __module__ = "faketools"
+
+
+class UnsupportedJaxError(RuntimeError):
+    """The installed JAX lacks something that a feature is built on."""
+
+    __module__ = "faketools"
+
+
+class RestrictedBackendError(RuntimeError):
+    """JAX was about to compile for a platform that `restrict_backends` rules out."""
+
+    __module__ = "faketools"
+
+
+class CollectiveMismatchError(RuntimeError):
+    """Replicas that must meet at a collective did different things."""
+
+    __module__ = "faketools"
+
+
+class InvalidGroupsError(ValueError, TypeError, RuntimeError):
+    """Bad `axis_index_groups`. JAX raises any of the bases, by who notices."""
+
+    __module__ = "faketools"
+
+
+class InvalidAxisNameError(TypeError, ValueError):
+    """A bad `axis_name` of pmap. JAX raises either base, by the kind of name."""
+
+    __module__ = "faketools"
+
+
+class UnportableError(ValueError):
+    """A program is tied to this process, so that it cannot be loaded again."""
+
+    __module__ = "faketools"
+
+
+class ForeignDeviceError(TypeError):
+    """Something to be sent to a host holds a device that the host does not have."""
+
+    __module__ = "faketools"
+
+
+class ConstructorError(TypeError, ValueError):
+    """A wrong call of a dataclass: a TypeError in Python, a ValueError in chex."""
+
+    __module__ = "faketools"
+
+
+class HostError(RuntimeError):
+    """A host raised, exited, was killed or ran out of time.
+
+    `__cause__` is the exception that the host raised, or a `TimeoutError`. It is
+    None if the host's process ended.
+
+    Attributes:
+        process_index: The host that failed first. After a time-out, the lowest one
+            that had not finished.
+        remote_traceback: That host's traceback, or the stack at which it was stuck
+            or crashed. It is empty if the process left none.
+    """
+
+    __module__ = "faketools"
+
+    def __init__(
+        self, message: str, process_index: int, remote_traceback: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.process_index = process_index
+        self.remote_traceback = remote_traceback
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.process_index), vars(self)

@@ -1,0 +1,1 @@
+"""`fake_colocated_python`: its runtime, its checks of specs, and its hosts."""

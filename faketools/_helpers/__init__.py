@@ -1,0 +1,1 @@
+"""Public helpers that are no part of testing: dataclasses, types, replication."""

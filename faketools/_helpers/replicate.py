@@ -1,0 +1,157 @@
+"""Stacks a copy of a tree for each replica, as `pmap` takes it, and undoes that."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from faketools._jax import meshes
+from faketools._jax.arrays import from_host
+from faketools._jax.jit_arguments import UNNAMED_PMAP_AXIS
+from faketools._jax.tracing import outside_traces
+from faketools._util.arguments import checked_count
+from faketools._util.prng_keys import is_key
+from faketools._util.text import brief, describe
+
+_Tree = TypeVar("_Tree")
+
+MAX_REPLICAS = 1 << 20
+
+
+def replicate(
+    tree: _Tree,
+    devices: Sequence[Any] | int | None = None,
+    *,
+    axis_name: Hashable = None,
+) -> _Tree:
+    """Gives every leaf a new first axis, with one copy for each replica.
+
+    Nothing is compiled, and weak types and random keys are kept.
+
+    Args:
+        tree: Arrays and numbers.
+        devices: The devices that get one replica each, by default all local ones.
+            A number instead stacks that many replicas, uncommitted, on one device,
+            as `fake_pmap` and `lockstep` need for more replicas than devices.
+        axis_name: The name of the mesh axis that the replicas are split over. Pass
+            the one given to `jax.pmap`, if any, or that compiles again for its own
+            results. A number of replicas has no mesh, and takes no name.
+    """
+    chosen = jax.local_devices() if devices is None else devices
+    if isinstance(chosen, Iterable) and not isinstance(chosen, str):
+        name = UNNAMED_PMAP_AXIS if axis_name is None else axis_name
+        mesh = jax.sharding.Mesh(_checked_devices(list(chosen)), (name,))
+        count, sharding = mesh.size, jax.NamedSharding(mesh, jax.P(name))
+    elif isinstance(chosen, int | np.integer):
+        count = checked_count("replicate", "devices", chosen, MAX_REPLICAS)
+        sharding = None
+        if axis_name is not None:
+            raise ValueError(
+                "replicate: a number of replicas is stacked on one device, with no "
+                f"mesh axis to name {brief(axis_name)}. Leave axis_name out, or pass "
+                "a list of devices."
+            )
+    else:
+        raise TypeError(
+            "replicate: devices must be a list of devices or a number of replicas, "
+            f"got {brief(chosen)}."
+        )
+
+    def stacked(leaf: Any) -> Any:
+        aval = jax.typeof(leaf)
+        value = np.asarray(leaf).astype(aval.dtype, copy=False)[None]
+        if sharding is None:
+            pieces = [value.repeat(count, axis=0)]
+        else:
+            pieces = [value.copy() for _ in range(count)]
+        shape = (count, *aval.shape)
+        return from_host(pieces, shape, weak_type=aval.weak_type, sharding=sharding)
+
+    def of_leaf(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer):
+            return jnp.broadcast_to(leaf, (count, *leaf.shape))
+        if not _is_array(leaf):
+            raise TypeError(
+                f"replicate: {_name(path, leaf)} is not an array or a number."
+            )
+        if jax.typeof(leaf).dtype == jax.dtypes.float0:  # No device can hold these.
+            return np.broadcast_to(leaf, (count, *leaf.shape))
+        return _through_key_data(stacked, leaf)
+
+    return cast(_Tree, jax.tree.map_with_path(of_leaf, tree))
+
+
+def unreplicate(tree: _Tree) -> _Tree:
+    """Returns the first replica of pmap-style state, as uncommitted arrays.
+
+    The others are not looked at: `assert_replicas_equal(tree, axis=0)` does that.
+    Of an array that spans hosts, it takes the first replica that this host holds.
+    """
+    flat = jax.tree.leaves_with_path(tree)
+    for path, leaf in flat:
+        if not isinstance(leaf, jax.Array | np.ndarray) or leaf.shape[:1] in ((), (0,)):
+            raise ValueError(
+                f"unreplicate: {_name(path, leaf)} has no first axis with replicas. "
+                "Was the tree unreplicated already?"
+            )
+    counts = collections.Counter(leaf.shape[0] for _, leaf in flat)
+    if len(counts) > 1:
+        ((usual, _),) = counts.most_common(1)
+        path, leaf = next((p, x) for p, x in flat if x.shape[0] != usual)
+        raise ValueError(
+            f"unreplicate: {_name(path, leaf)} does not have {usual} replicas on its "
+            "first axis, as other leaves do. Was the tree unreplicated already?"
+        )
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer | np.ndarray):
+            return leaf[0]
+        return _through_key_data(_first_replica, leaf)
+
+    return cast(_Tree, jax.tree.map(of_leaf, tree))
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "biufcV"
+    return isinstance(leaf, jax.Array | int | float | complex)
+
+
+def _first_replica(array: Any) -> Any:
+    shard = min(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    holder = shard.data if shard.data.shape[1:] == array.shape[1:] else array
+    value = np.array(np.asarray(holder)[0])
+    return from_host([value], value.shape, weak_type=array.weak_type)
+
+
+def _through_key_data(function: Callable[[Any], Any], leaf: Any) -> Any:
+    if not (isinstance(leaf, jax.Array) and is_key(leaf)):
+        return function(leaf)
+    with outside_traces(), meshes.no_mesh():
+        data = function(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+
+
+def _checked_devices(devices: list[Any]) -> list[Any]:
+    if not all(isinstance(device, jax.Device) for device in devices):
+        raise TypeError(
+            f"replicate: devices must be JAX devices, got {brief(devices)}."
+        )
+    if not devices or len(set(devices)) < len(devices):
+        raise ValueError(
+            f"replicate: devices must be one or more distinct devices, got "
+            f"{brief(devices)}. For several replicas on one device, pass their number."
+        )
+    if any(d.process_index != d.client.process_index() for d in devices):
+        raise ValueError(
+            "replicate: devices must be this host's, as in jax.local_devices(), since "
+            "each host passes pmap its own replicas."
+        )
+    return devices
+
+
+def _name(path: Any, leaf: Any) -> str:
+    return f"tree{jax.tree_util.keystr(path)}, {describe(leaf)},"

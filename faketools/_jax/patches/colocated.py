@@ -1,0 +1,203 @@
+"""Takes over colocated Python beneath its names, so that every alias follows.
+
+JAX keeps its own decorators, `specialize`, and its cache of one program for each
+input spec. Only the making of such a program, and the finding of CPU devices, change.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from faketools._jax.patches.patch import patched
+from faketools._jax.private import member, private, unsupported
+
+_PACKAGE = "jax.experimental.colocated_python"
+_FUNC, _API = f"{_PACKAGE}.func", f"{_PACKAGE}.api"
+
+
+class Method(NamedTuple):
+    """A method of a colocated object, which is made when it is first called."""
+
+    instance: int
+    name: str
+    constructor: Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A colocated function or method, specialized to one spec of inputs.
+
+    Attributes:
+        function: The user's function, or JAX's stand-in for the method, which lives
+            for as long as the method can be called.
+        in_specs: The specs of `(args, kwargs)`: given, or those of the first call.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    method: Method | None
+    in_specs: Any
+    out_specs_fn: Callable[..., Any] | None
+    devices: tuple[Any, ...]
+
+
+class Runtime(Protocol):
+    def cpu_devices(self, devices: Sequence[Any]) -> list[Any]: ...
+
+    def cpu_mesh(self, mesh: jax.sharding.Mesh) -> jax.sharding.Mesh: ...
+
+    def check_arrays(self, name: str, args: Any, kwargs: Any) -> None:
+        """Raises if an input has no spec, so that no program can be made for it."""
+
+    def check(self, program: Program) -> None:
+        """Raises if no call of `program` could be right."""
+
+    def call(self, program: Program, args: Any, kwargs: Any) -> Any: ...
+
+
+@contextlib.contextmanager
+def colocated_python_taken_over(
+    current: Callable[[], Runtime | None],
+) -> Iterator[None]:
+    real_specialize = private(_FUNC, "_uncached_get_specialized_func")
+    real_devices = private(_API, "_colocated_cpu_devices_cached")
+    real_mesh = private(_API, "_colocated_cpu_mesh_cached")
+    collection = private(_FUNC, "_SpecializedCollection")
+    real_get = member(collection, "get")
+
+    def dispatcher(info: Any, specialization: Any) -> Callable[..., Any]:
+        program = functools.cache(lambda: _program(info, specialization))
+        real = functools.cache(lambda: real_specialize(info, specialization))
+
+        # JAX caches this, so it may be called after the fake has ended.
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if runtime := current():
+                return runtime.call(program(), args, kwargs)
+            return real()(*args, **kwargs)
+
+        return call
+
+    def specialize(info: Any, specialization: Any) -> Callable[..., Any]:
+        # Raising here keeps JAX from remembering the devices of a wrong call.
+        if runtime := current():
+            runtime.check(_program(info, specialization))
+        return dispatcher(info, specialization)
+
+    def get(self: Any, leaves: Any, tree: Any, info: Any, specialization: Any) -> Any:
+        # JAX would fail on these with an AttributeError.
+        if not all(map(is_concrete, leaves)) and (runtime := current()):
+            runtime.check_arrays(_identify(info.fun)[0], *tree.unflatten(leaves))
+        return real_get(self, leaves, tree, info, specialization)
+
+    def cpu_devices(devices: Sequence[Any]) -> Any:
+        runtime = current()
+        return runtime.cpu_devices(devices) if runtime else real_devices(devices)
+
+    def cpu_mesh(mesh: jax.sharding.Mesh) -> Any:
+        runtime = current()
+        return runtime.cpu_mesh(mesh) if runtime else real_mesh(mesh)
+
+    with (
+        patched(_FUNC, "_uncached_get_specialized_func", specialize),
+        patched(_API, "_colocated_cpu_devices_cached", cpu_devices),
+        patched(_API, "_colocated_cpu_mesh_cached", cpu_mesh),
+        patched(collection, "get", get),
+        _real_programs_diverted(dispatcher),
+    ):
+        yield
+
+
+def is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def serialize_as_jax_does(value: Any) -> None:
+    """Raises if real colocated Python could not send `value`."""
+    private(f"{_PACKAGE}.serialization", "_serialize")(value)
+
+
+@contextlib.contextmanager
+def _real_programs_diverted(
+    dispatcher: Callable[[Any, Any], Callable[..., Any]],
+) -> Iterator[None]:
+    """Reaches the programs that JAX made and cached while no fake was on.
+
+    Dropping them would lose their objects' state, so what they execute is swapped.
+    """
+    # Weak, so that an object is still released with its wrapper.
+    originals = weakref.WeakKeyDictionary[Callable[..., Any], Any]()
+    try:
+        for program in _real_programs():
+            info, specialization, execute = _cells(program)
+            originals[program] = execute.cell_contents
+            execute.cell_contents = dispatcher(
+                info.cell_contents, specialization.cell_contents
+            )
+        yield
+    finally:
+        for program, original in list(originals.items()):
+            _cells(program)[-1].cell_contents = original
+
+
+def _real_programs() -> set[Callable[..., Any]]:
+    # Each object has a maker of its own, known only by how its caches are cleared.
+    registry = member(private(_FUNC, "_CachedColocatedFunctionMaker"), "JAX_CACHE")
+    clearers = list(member(registry, "_callbacks").values())
+    makers = [SimpleNamespace(**inspect.getclosurevars(c).nonlocals) for c in clearers]
+    found = set()
+    for maker in (private(_FUNC, "_DEFAULT_FUNCTION_MAKER"), *makers):
+        found.update(member(maker, "specialized_functions"))
+        for collection in member(maker, "specialized_collections"):
+            found.update(member(collection, "_id_to_compiled").values())
+    return {program for program in found if program.__module__ != __name__}
+
+
+def _cells(program: Any) -> list[CellType]:
+    cells = dict(zip(program.__code__.co_freevars, program.__closure__, strict=True))
+    try:
+        return [cells[n] for n in ("info", "specialization", "async_execution_func")]
+    except KeyError as error:
+        raise unsupported(f"the closure of {_FUNC}.specialized_func") from error
+
+
+def _identify(function: Any) -> tuple[str, Method | None]:
+    if type(function).__module__ != f"{_PACKAGE}.obj":
+        return getattr(function, "__name__", type(function).__name__), None
+    held = _closed_over(function)
+    cls, name = held["cls"], held["method_name"]
+    constructor = functools.partial(cls, *held["init_args"], **held["init_kwargs"])
+    return f"{cls.__name__}.{name}", Method(held["uid"], name, constructor)
+
+
+def _program(info: Any, specialization: Any) -> Program:
+    name, method = _identify(info.fun)
+    in_specs = specialization.in_specs_treedef.unflatten(specialization.in_specs_leaves)
+    match in_specs:
+        case [[*args], dict(kwargs)]:  # Lists serve as well as tuples.
+            in_specs = tuple(args), kwargs
+    return Program(
+        name,
+        info.fun,
+        method,
+        in_specs,
+        specialization.out_specs_fn,
+        tuple(specialization.devices),
+    )
+
+
+def _closed_over(caller: Any) -> dict[str, Any]:
+    held: dict[str, Any] = {}
+    for value in vars(type(caller)).values():
+        if inspect.isfunction(value):
+            held |= inspect.getclosurevars(value).nonlocals
+    if not held.keys() >= {"uid", "cls", "init_args", "init_kwargs", "method_name"}:
+        raise unsupported(f"the closure of {_PACKAGE}.obj.MethodCallerAtBackend")
+    return held

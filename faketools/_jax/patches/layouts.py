@@ -1,0 +1,101 @@
+"""Lets code that names layouts run with jit off, and decides `Layout.AUTO`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Format, Layout
+
+from faketools._jax.layouts import constrained_layouts
+from faketools._jax.patches.patch import patched, wrapped
+from faketools._jax.patches.tiles import safe_on
+from faketools._jax.private import member, private
+
+
+@contextlib.contextmanager
+def layouts_without_jit() -> Iterator[None]:
+    """Keeps working, under `jax.disable_jit`, what JAX does for layouts through jit.
+
+    Otherwise `device_put` would ignore a `Format`, `with_layout_constraint` would
+    refuse the NumPy arguments of a jitted function, and no executable could run.
+    """
+    real_call = member(jax.stages.Compiled, "__call__")
+    primitive = private("pjit", "layout_constraint_p")
+    real_constraint = member(primitive, "impl")
+
+    def put(
+        real_put: Callable[..., Any], *arrays: Any, devices: Any, **rest: Any
+    ) -> Any:
+        if not (
+            jax.config.jax_disable_jit and any(isinstance(d, Format) for d in devices)
+        ):
+            return real_put(*arrays, devices=devices, **rest)
+        with jax.disable_jit(False):
+            return real_put(*arrays, devices=tuple(map(_safe, devices)), **rest)
+
+    def constraint(x: Any, *, layout: Any) -> Any:
+        if not jax.config.jax_disable_jit:
+            return real_constraint(x, layout=layout)
+        array = jnp.asarray(x)
+        # A layout would commit it to one device, which inside jit it is free to leave.
+        if not array.committed:
+            return array
+        with jax.disable_jit(False):
+            return real_constraint(array, layout=safe_on(array.sharding, layout))
+
+    def call(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with jax.disable_jit(False):
+            return real_call(compiled, *args, **kwargs)
+
+    with (
+        wrapped("dispatch", "_batched_device_put_impl", put),
+        patched(primitive, "impl", constraint),
+        patched(jax.stages.Compiled, "__call__", call),
+    ):
+        yield
+
+
+def _safe(target: Any) -> Any:
+    if not isinstance(target, Format) or target.sharding is None:
+        return target
+    return Format(safe_on(target.sharding, target.layout), target.sharding)
+
+
+@contextlib.contextmanager
+def auto_reversed() -> Iterator[None]:
+    """Makes `Layout.AUTO` the reverse of the default order of axes.
+
+    This step of lowering comes after JAX has checked AUTO against donation.
+    """
+    real_lower = private("interpreters.mlir", "lower_jaxpr_to_fun")
+
+    def lower(ctx: Any, name: str, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs, outputs = kwargs.get("arg_layouts"), kwargs.get("result_layouts")
+        if inputs is not None and outputs is not None and kwargs.get("main_function"):
+            # JAX 0.10 turns a constraint on a result into AUTO, for XLA to honour.
+            hints = constrained_layouts(jaxpr)
+            results = zip(outputs, jaxpr.out_avals, hints, strict=True)
+            outputs = [_resolved(*result) for result in results]
+            aliases = kwargs.get("input_output_aliases") or [None] * len(inputs)
+            shared = [None if i is None else outputs[i] for i in aliases]
+            arguments = zip(inputs, kwargs["in_avals"], shared, strict=True)
+            inputs = [_resolved(*argument) for argument in arguments]
+            kwargs.update(arg_layouts=inputs, result_layouts=outputs)
+        return real_lower(ctx, name, jaxpr, *args, **kwargs)
+
+    with patched("interpreters.mlir", "lower_jaxpr_to_fun", lower):
+        yield
+
+
+def _resolved(layout: Any, aval: Any, hint: Any) -> Any:
+    if (
+        layout is not Layout.AUTO
+        or not isinstance(aval, jax.core.ShapedArray)
+        or aval.dtype == jax.dtypes.float0
+        # JAX cannot move keys to a layout, so users could not supply such an input.
+        or jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    ):
+        return layout
+    return hint or Layout(tuple(reversed(range(aval.ndim))))

@@ -1,0 +1,158 @@
+"""Takes over `jax.pmap` beneath its name, so that every alias of it follows.
+
+A pmapped function looks up three helpers in `jax._src.pmap` on each call. With those
+replaced, JAX still handles keywords, static arguments, `in_axes` and `.lower` itself.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from faketools._jax.patches.patch import patched
+from faketools._jax.private import private
+
+
+class Mode(Protocol):
+    """A hashable way to run pmapped functions."""
+
+    @property
+    def fake_parallel_axis(self) -> bool: ...
+
+    @property
+    def gives_concrete_values(self) -> bool: ...
+
+    def build(self, call: "PmapCall") -> Callable[..., Any]:
+        """Returns a function of the flat arguments, with a `trace` like `jit`'s."""
+
+
+class Request(NamedTuple):
+    """What the options of `jax.pmap` and the mapped size ask for."""
+
+    mode: Mode
+    devices: tuple[Any, ...] | None
+    backend: str | None
+    size: int
+    stated_size: int | None
+    at_top_level: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PmapCall:
+    """A pmapped function, specialised to one structure of arguments."""
+
+    request: Request
+    function: Any
+    in_tree: Any
+    in_axes: tuple[int | None, ...]
+    out_axes: Any
+    donated: tuple[bool, ...]
+    axis_name: Hashable
+
+    @property
+    def user_function(self) -> Any:
+        return self.function.f
+
+    def __call__(self, *leaves: Any) -> tuple[list[Any], Any, list[int | None]]:
+        """Runs the body. Returns its flat results, their tree and their axes."""
+        args, kwargs = jax.tree.unflatten(self.in_tree, leaves)
+        result = self.function.call_wrapped(*args, **kwargs)
+        axes = private("tree_util", "broadcast_prefix")(
+            self.out_axes, result, is_leaf=lambda axis: axis is None
+        )
+        if self.request.mode.fake_parallel_axis:
+            axes = [None] * len(axes)
+        return *jax.tree.flatten(result), axes
+
+
+class _Amended:
+    """An object with some attributes replaced. JAX caches the original, so it stays."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_original"], name)
+
+
+def with_call_wrapped(
+    traced: Any, count: int, wrapper: Callable[..., Any], *, every_time: bool
+) -> Any:
+    """Makes what `traced` compiles to run as `wrapper(run, args)`, on `count` args.
+
+    Unless `every_time`, JAX's fast path takes over for arguments of a kind it has seen.
+    """
+
+    def amend(executable: Any) -> _Amended:
+        def call(*args: Any) -> Any:
+            first = len(args) - count  # JAX may pass constants first.
+            run = functools.partial(executable.call, *args[:first])
+            return wrapper(run, args[first:])
+
+        create = (lambda _: None) if every_time else executable.create_cpp_call
+        return _Amended(executable, call=call, create_cpp_call=create)
+
+    def lower() -> _Amended:
+        lowered = traced.lower()
+        plain = lowered._lowering
+        lowering = _Amended(plain, compile=lambda **how: amend(plain.compile(**how)))
+        return _Amended(lowered, _lowering=lowering)
+
+    return _Amended(traced, lower=lower)
+
+
+class _Built(NamedTuple):
+    jitted_f: Any
+    jitted_f_with_shardings: Any
+
+
+@functools.cache
+def _cached_build() -> Any:
+    def build(
+        function: Any,
+        in_tree: Any,
+        in_axes: tuple[int | None, ...],
+        out_axes_leaves: Sequence[int],
+        out_axes_tree: Any,
+        donated: tuple[bool, ...],
+        request: Request,
+        axis_name: Hashable,
+    ) -> _Built:
+        out_axes = jax.tree.unflatten(out_axes_tree, out_axes_leaves)
+        run = request.mode.build(
+            PmapCall(request, function, in_tree, in_axes, out_axes, donated, axis_name)
+        )
+        return _Built(run, run)
+
+    return private("linear_util", "cache")(build)
+
+
+@contextlib.contextmanager
+def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
+    """Runs pmapped functions in `current_mode()`."""
+    real_size = private("pmap", "_mapped_axis_size")
+    real_devices = private("pmap", "_get_mesh_devices")
+    real_build = private("pmap", "_cached_shard_map")
+    fake_build = _cached_build()
+
+    def mapped_size(args: Any, in_axes: Any) -> Any:
+        mode = current_mode()
+        return 1 if mode and mode.fake_parallel_axis else real_size(args, in_axes)
+
+    def mesh_devices(*options: Any) -> Any:
+        mode = current_mode()
+        return Request(mode, *options) if mode else real_devices(*options)
+
+    def build(*args: Any) -> Any:
+        return (fake_build if type(args[6]) is Request else real_build)(*args)
+
+    mesh_devices.cache_clear = real_devices.cache_clear  # type: ignore[attr-defined]
+    with (
+        patched("pmap", "_cached_shard_map", build),
+        patched("pmap", "_get_mesh_devices", mesh_devices),
+        patched("pmap", "_mapped_axis_size", mapped_size),
+    ):
+        yield

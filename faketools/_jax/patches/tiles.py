@@ -1,0 +1,234 @@
+"""Keeps tiles away from XLA's CPU backend, and carries them as labels instead.
+
+Given a tile, that backend may expect a padded buffer, refuse to copy it, or abort the
+process on a matrix product. So XLA gets only the order of the axes. Executables
+report the tiles that were asked for and label their results, and `Array.format` adds
+the label, so that JAX's own checks and caches see them. jit's C++ fast path would
+not, so executables that are compiled here stay off it.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format, Layout
+
+from faketools._jax.cache_scopes import Scope
+from faketools._jax.layouts import (
+    constrained_layouts,
+    is_plain,
+    laid_out,
+    row_major,
+    stored_layout,
+)
+from faketools._jax.patches.patch import patched, wrapped
+from faketools._jax.private import member, private
+from faketools._util.shared_patch import SharedPatch
+
+_LABEL = "_faketools_tiled_layout"
+_COMBINE_AXES = -1  # XLA's `*` in a tile.
+
+
+def shows_tiles_to_cpu(lowered: jax.stages.Lowered) -> bool:
+    """Whether compiling `lowered` could abort the process."""
+    devices = lowered._lowering._device_list  # type: ignore[attr-defined]
+    if not devices or devices[0].platform != "cpu":
+        return False
+    text = lowered.as_text()
+    return ":T(" in text or "result_tilings" in text
+
+
+def safe_on(sharding: jax.sharding.Sharding, layout: Any) -> Any:
+    """Returns `layout`, without its tiles if they would reach XLA's CPU backend."""
+    if not _is_tiled(layout) or _PATCHES.settings():
+        return layout
+    device: Any = next(iter(sharding.device_set))
+    return _untiled(layout) if device.platform == "cpu" else layout
+
+
+@contextlib.contextmanager
+def tiles_as_labels() -> Iterator[None]:
+    with _PATCHES.on(None), _COMPILED_WITH_LABELS.opened():
+        yield
+
+
+@contextlib.contextmanager
+def _patches(_: None) -> Iterator[None]:
+    with _hidden_from_xla(), _reported_by_executables(), _reported_by_arrays():
+        yield
+
+
+_PATCHES: SharedPatch[None] = SharedPatch(_patches)
+_COMPILED_WITH_LABELS = Scope()
+
+
+def _is_tiled(layout: Any) -> bool:
+    return isinstance(layout, Layout) and bool(layout.tiling)
+
+
+def _untiled(layout: Any) -> Any:
+    if not _is_tiled(layout):
+        return layout
+    for tile in layout.tiling:
+        sizes = list(map(operator.index, tile))
+        if not sizes or any(size < 1 and size != _COMBINE_AXES for size in sizes):
+            raise ValueError(
+                f"{layout} has an invalid tile, {tile}: a tile needs one or more "
+                "sizes, all positive."
+            )
+    return Layout(layout.major_to_minor)
+
+
+@contextlib.contextmanager
+def _hidden_from_xla() -> Iterator[None]:
+    real_convert = member(Layout, "_to_xla_layout")
+    real_constraint = private("interpreters.mlir", "wrap_with_layout_op")
+
+    def convert(layout: Layout, dtype: Any) -> Any:
+        return real_convert(_untiled(layout), dtype)
+
+    def constraint(ctx: Any, x: Any, aval_out: Any, layout: Layout, aval: Any) -> Any:
+        return real_constraint(ctx, x, aval_out, _untiled(layout), aval)
+
+    with (
+        patched(Layout, "_to_xla_layout", convert),
+        patched("interpreters.mlir", "wrap_with_layout_op", constraint),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _reported_by_executables() -> Iterator[None]:
+    real_layouts = private("interpreters.pxla", "_get_layouts_from_executable")
+    unloaded = private("interpreters.pxla", "UnloadedMeshExecutable")
+
+    def lower(
+        real_lower: Callable[..., Any], jaxpr: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # JAX 0.10 turns a constraint on a result into AUTO, which forgets its tiles.
+        lowering = real_lower(jaxpr, *args, **kwargs)
+        outputs = list(lowering.compile_args["out_layouts"])
+        for i, hint in enumerate(constrained_layouts(jaxpr)):
+            if outputs[i] is Layout.AUTO and _is_tiled(hint):
+                outputs[i] = hint
+        lowering.compile_args["out_layouts"] = tuple(outputs)
+        return lowering
+
+    def layouts(executable: Any, inputs: Any, outputs: Any, *rest: Any) -> Any:
+        untiled = (list(map(_untiled, side)) for side in (inputs, outputs))
+        chosen = real_layouts(executable, *untiled, *rest)
+        return [
+            [a if _is_tiled(a) else b for a, b in zip(asked, given, strict=True)]
+            for asked, given in zip((inputs, outputs), chosen, strict=True)
+        ]
+
+    def load(real_load: Callable[..., Any], parts: Any) -> Any:
+        executable = real_load(parts)
+        executable.build_unsafe_call = lambda: _labelling_call(parts)
+        return executable
+
+    with (
+        wrapped("interpreters.pxla", "lower_sharding_computation", lower),
+        patched("interpreters.pxla", "_get_layouts_from_executable", layouts),
+        wrapped(unloaded, "load", load),
+    ):
+        yield
+
+
+def _labelling_call(parts: Any) -> Callable[..., Any]:
+    run = parts.build_unsafe_call()
+    inputs = zip(parts.xla_in_layouts, parts.input_shardings, strict=True)
+    wanted = dict(zip(sorted(parts.kept_var_idx), inputs, strict=False))
+    # Writes to Refs are results for XLA, but not for the caller.
+    written = parts.mut.out_mut if parts.mut else [None] * len(parts.xla_out_layouts)
+    layouts = [
+        layout
+        for layout, ref in zip(parts.xla_out_layouts, written, strict=True)
+        if ref is None
+    ]
+
+    def call(*args: Any) -> Any:
+        safe = (
+            _readable(x, *wanted[i]) if i in wanted else x for i, x in enumerate(args)
+        )
+        results = run(*safe)
+        for result, layout in zip(results, layouts, strict=True):
+            if _is_tiled(layout):
+                _label(result, layout)
+        return results
+
+    return call
+
+
+def _readable(x: Any, layout: Layout, sharding: Any) -> Any:
+    """JAX takes an uncommitted array to be row-major, and a CPU then misreads it."""
+    if not _is_array(x) or x.committed:
+        return x
+    own = x.format.layout
+    if own is None or is_plain(own) or (own, x.sharding) == (layout, sharding):
+        return x
+    return np.asarray(x)
+
+
+def _is_array(x: Any) -> bool:
+    return type(x) is private("array", "ArrayImpl")
+
+
+def _label(array: Any, layout: Layout) -> None:
+    if _is_array(array):
+        for each in array, *array._arrays:
+            vars(each)[_LABEL] = layout
+
+
+@contextlib.contextmanager
+def _reported_by_arrays() -> Iterator[None]:
+    array_type = private("array", "ArrayImpl")
+    real_format = member(array_type, "format").fget
+    real_init = member(array_type, "__init__")
+
+    def labelled_format(array: Any) -> Any:
+        label = vars(array).get(_LABEL)
+        if label is None or array.is_deleted():
+            return real_format(array)
+        return Format(label, array.sharding)
+
+    def assemble(
+        array: Any, aval: Any, sharding: Any, arrays: Sequence[Any], *a: Any, **k: Any
+    ) -> None:
+        real_init(array, aval, sharding, arrays, *a, **k)
+        labels = {getattr(piece, _LABEL, None) for piece in arrays}
+        if len(labels) == 1 and (label := labels.pop()):
+            _label(array, label)
+
+    def put(
+        real_put: Callable[..., Any], x: Any, *, device: Any, copy: Any, **rest: Any
+    ) -> Any:
+        layout = stored_layout(x) if _is_array(x) else None
+        if layout and not is_plain(layout) and _makes_a_copy(x, device, copy):
+            return _copy(x, layout, device)
+        return real_put(x, device=device, copy=copy, **rest)
+
+    with (
+        patched(array_type, "format", property(labelled_format)),
+        patched(array_type, "__init__", assemble),
+        wrapped("dispatch", "_device_put_impl", put),
+    ):
+        yield
+
+
+def _makes_a_copy(x: jax.Array, target: Any, semantics: Any) -> bool:
+    if isinstance(target, Format) or not x.is_fully_addressable:
+        return False
+    stays = target is None or (x.committed and target == x.sharding)
+    return not (stays and semantics.name == "REUSE_INPUT")
+
+
+def _copy(x: jax.Array, layout: Layout, target: Any) -> jax.Array:
+    """A direct copy loses the label and, on JAX 0.10, mixes up the elements."""
+    copy: jax.Array = jax.device_put(laid_out(x, row_major(x.ndim)), target)
+    # Pieces that are copied whole keep their layout; others are cut anew.
+    whole = copy.sharding.shard_shape(x.shape) == x.sharding.shard_shape(x.shape)
+    return laid_out(copy, layout) if whole else copy

@@ -1,0 +1,1 @@
+"""Reads and reloads compiled programs. It knows nothing of assertions."""

@@ -1,0 +1,1 @@
+"""What the engines share: the grid of replicas, and each collective."""

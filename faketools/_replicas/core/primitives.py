@@ -1,0 +1,63 @@
+"""What every engine must know about JAX's primitives other than collectives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from faketools._jax import jaxprs
+from faketools._replicas.core.collectives import Params
+
+# These amount to running a jaxpr that they hold.
+CALLS = frozenset(
+    {
+        "call",
+        "checkpoint",
+        "closed_call",
+        "composite",
+        "custom_jvp_call",
+        "custom_linear_solve",
+        "custom_partitioning",
+        "custom_vjp_call",
+        "custom_vmap_call",
+        "eval_jaxpr",
+        "jit",
+        "linear_call",
+        "remat2",
+        "xla_metadata_call",
+    }
+)
+# Each replica must call these itself, though their operands may be shared.
+_NOT_PURE = frozenset({"pure_callback", "rng_uniform"})
+
+
+def is_impure(equation: Any) -> bool:
+    return equation.primitive.name in _NOT_PURE or jaxprs.has_side_effects(
+        equation.effects
+    )
+
+
+def called_jaxpr(name: str, params: Any, operands: list[Any]) -> tuple[Any, list[Any]]:
+    """Returns the jaxpr that one of `CALLS` runs, and its operands."""
+    if name == "custom_linear_solve":
+        counts = params["const_lengths"]
+        start = counts.matvec + counts.vecmat
+        own = operands[start : start + counts.solve]
+        return params["jaxprs"].solve, own + operands[sum(counts) :]
+    (jaxpr,) = jaxprs.inner_jaxprs(params)
+    return jaxpr, operands
+
+
+def ordered_effects_error(effects: Sequence[Any]) -> ValueError:
+    return ValueError(
+        "JAX does not support ordered effects, such as debug.print(..., ordered=True), "
+        f"on more than one device. Leave `ordered` out. The effects: {effects}"
+    )
+
+
+def branch_for_platform(params: Params, platform: str) -> Any:
+    """Returns the branch of `lax.platform_dependent`, or None for another `cond`."""
+    for branch, platforms in zip(
+        params["branches"], params.get("branches_platforms") or (), strict=False
+    ):
+        if platforms is None or platform in platforms:
+            return branch
+    return None

@@ -1,0 +1,65 @@
+"""A value of all replicas at once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from faketools._jax import meshes
+from faketools._util.prng_keys import is_key
+
+
+class Value(NamedTuple):
+    array: Any
+    # Whether axis 0 is the replica. If not, all replicas share `array`.
+    stacked: bool = False
+
+    def per_replica(self, size: int) -> Any:
+        return self.array if self.stacked else lax.broadcast(self.array, (size,))
+
+    def of_first(self) -> Any:
+        return (
+            lax.index_in_dim(self.array, 0, keepdims=False)
+            if self.stacked
+            else self.array
+        )
+
+
+def zeros(aval: Any) -> Any:
+    aval = meshes.retyped(aval, aval.shape)
+    if not is_key(aval):
+        return ad.zeros_like_aval(aval)
+    data = jax.eval_shape(
+        jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    )
+    return jax.random.wrap_key_data(jnp.zeros(data.shape, data.dtype), dtype=aval.dtype)
+
+
+def _is_plain(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer)
+
+
+def stack(rows: Sequence[Any]) -> Any:
+    """`jnp.stack`, by way of NumPy where it can, which compiles nothing."""
+    if is_key(first := jax.typeof(rows[0])):
+        # `jax.debug_key_reuse` would count stacking a key as using it.
+        data = stack([jax.random.key_data(row) for row in rows])
+        return jax.random.wrap_key_data(data, dtype=first.dtype)
+    if all(map(_is_plain, rows)):
+        return jax.device_put(
+            np.stack([np.asarray(row, jax.typeof(row).dtype) for row in rows])
+        )
+    return jnp.stack(rows)
+
+
+def unstack(stacked: Any) -> list[Any]:
+    if is_key(jax.typeof(stacked)):
+        rows = unstack(jax.random.key_data(stacked))
+        return [jax.random.wrap_key_data(row, dtype=stacked.dtype) for row in rows]
+    if _is_plain(stacked):
+        return list(jax.device_put([np.array(row) for row in np.asarray(stacked)]))
+    return list(jnp.unstack(stacked))

@@ -1,0 +1,103 @@
+"""Words the errors for replicas that disagree."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from faketools._errors import CollectiveMismatchError
+from faketools._jax import jaxprs
+from faketools._jax.patches import shard_map
+from faketools._replicas.core.errors import MISMATCH_ADVICE
+from faketools._replicas.core.grid import Grid
+from faketools._util.frames import frame_text
+
+if TYPE_CHECKING:
+    from faketools._replicas.lockstep.scheduler import Replica
+
+MAX_SHOWN = 8
+_GRADIENT_ADVICE = (
+    "shard_map sums the gradient of a replicated value where it first meets a varying "
+    "one. A branch or a Python number has made that differ between replicas, so the "
+    "sum would hang or be wrong. In the function that is differentiated, first cast "
+    "its replicated arguments: w = jax.lax.pcast(w, axis, to='varying')."
+)
+
+
+def coordinates(grid: Grid, replica: int) -> str:
+    return ", ".join(f"{name}={i}" for name, i in grid.position(replica).items())
+
+
+def disagreement(
+    first: "Replica", members: Sequence["Replica | None"]
+) -> CollectiveMismatchError:
+    """`first` waits at a collective for `members`, who will not all come."""
+    assert first.meeting
+    rows, advice = [], MISMATCH_ADVICE
+    for index, member in zip(first.meeting.members, members, strict=True):
+        if member is None or member.children:
+            rows.append((index, "is in another shard_map", ""))
+        elif meeting := member.meeting:
+            what = meeting.description()
+            if meeting.axes != first.meeting.axes:
+                what += f" over {_axes(meeting.axes)}"
+            if shard_map.marked_origin(meeting.source):
+                advice = _GRADIENT_ADVICE
+            rows.append((index, what, jaxprs.source_line(meeting.source)))
+        elif member.done:
+            rows.append((index, "returned", _last_line(member)))
+        else:
+            rows.append((index, "is at another collective", _last_line(member)))
+    return CollectiveMismatchError(
+        f"replicas disagree on collective {first.meetings_held + 1} over "
+        f"{_axes(first.meeting.axes)}\n{_table(first.grid, rows)}\n{advice}"
+    )
+
+
+def different_outputs(
+    what: str, replicas: Sequence["Replica"], descriptions: Sequence[str]
+) -> CollectiveMismatchError:
+    rows = [
+        (replica.index, f"returned {description}", _last_line(replica))
+        for replica, description in zip(replicas, descriptions, strict=True)
+    ]
+    return CollectiveMismatchError(
+        f"replicas disagree on {what}\n{_table(replicas[0].grid, rows)}\nOn real "
+        "devices one program runs everywhere. Every replica must return the same "
+        "structure, shapes and dtypes."
+    )
+
+
+def _axes(axes: Sequence[object]) -> str:
+    return f"axis {axes[0]!r}" if len(axes) == 1 else f"axes {tuple(axes)!r}"
+
+
+def _last_line(replica: "Replica") -> str:
+    if (frame := replica.user_frame) is None:
+        return ""
+    return frame_text(frame)
+
+
+def _table(grid: Grid, rows: Iterable[tuple[int, str, str]]) -> str:
+    alike = defaultdict(list)
+    for index, what, where in sorted(rows):
+        alike[what, where.removeprefix(os.getcwd() + os.sep)].append(index)
+    lines = [(_who(grid, indices), *deed) for deed, indices in alike.items()]
+    shown = lines[:MAX_SHOWN]
+    who_width, what_width = (max(len(line[i]) for line in shown) for i in (0, 1))
+    text = [
+        f"  {who:{who_width}}  {what:{what_width}}  {where}".rstrip()
+        for who, what, where in shown
+    ]
+    if len(lines) > len(shown):
+        text.append(f"  and {len(lines) - len(shown)} more")
+    return "\n".join(text)
+
+
+def _who(grid: Grid, indices: Sequence[int]) -> str:
+    names = [
+        str(index) if len(grid.sizes) == 1 else f"({coordinates(grid, index)})"
+        for index in indices[:MAX_SHOWN]
+    ]
+    more = f" and {len(indices) - len(names)} more" if len(indices) > len(names) else ""
+    return f"replica{'s' * (len(indices) > 1)} {', '.join(names)}{more}"

@@ -1,0 +1,1 @@
+"""What pmap and shard_map mean, whichever engine runs the body."""

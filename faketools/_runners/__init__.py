@@ -1,0 +1,1 @@
+"""Running under pytest and absl: run-wide fakes, leak checks and variants."""

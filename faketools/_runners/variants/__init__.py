@@ -1,0 +1,1 @@
+"""One test in several variants, such as with and without jit."""

@@ -1,0 +1,33 @@
+"""Checks on the arguments of public functions."""
+
+import operator
+from typing import Any
+
+# XLA numbers the CPU devices of process p from 2048 * p.
+MAX_DEVICES = 2048
+N_CPU_DEVICES_FLAG = "faketools_n_cpu_devices"
+
+
+def check_booleans(function: str, **arguments: Any) -> None:
+    """Refuses anything but true or false, such as a decorated function."""
+    for name, value in arguments.items():
+        if callable(value):
+            raise TypeError(
+                f"{function}: {name} must be True or False, got {value!r}. As a "
+                f"decorator it needs parentheses: @{function}()."
+            )
+        if value not in (True, False):
+            raise TypeError(f"{function}: {name} must be True or False, got {value!r}.")
+
+
+def checked_count(function: str, name: str, value: Any, limit: int) -> int:
+    """Returns `value` as an int, if it is a whole number from 1 to `limit`."""
+    try:
+        count = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        count = None
+    if count is None:
+        raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
+    if not 1 <= count <= limit:
+        raise ValueError(f"{function}: {name} must be from 1 to {limit}, got {count}.")
+    return count

@@ -1,0 +1,94 @@
+"""The wording that failures share. Nothing here grows with the size of its input."""
+
+import itertools
+import re
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+MAX_ROWS = 10
+_MAX_CELL = 200
+
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 80
+_REPR.maxlevel = 3
+_REPR.maxtuple = _REPR.maxlist = 8
+_SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+def brief(value: Any) -> str:
+    """Returns a short, one-line `repr`."""
+    return clip(re.sub(r"\s*\n\s*", " ", _REPR.repr(value)))
+
+
+def clip(text: str, limit: int = _MAX_CELL) -> str:
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]}...{text[3 - half :]}"
+
+
+def dtype_name(dtype: Any) -> str:
+    """Returns `f32` for float32, and so on."""
+    if isinstance(dtype, np.dtype) and dtype.names == ("float0",):
+        return "float0"
+    return re.sub(r"^[a-z]+(?=\d)", lambda m: _SHORT_KINDS.get(m[0], m[0]), str(dtype))
+
+
+def array_name(dtype: Any, shape: Iterable[Any]) -> str:
+    return f"{dtype_name(dtype)}[{','.join(map(str, shape))}]"
+
+
+def describe(value: Any) -> str:
+    """Returns `f32[2,3]` for anything like an array, and otherwise the type."""
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple | list):
+        return array_name(getattr(value, "dtype", type(value).__name__), shape)
+    return "None" if value is None else type(value).__name__
+
+
+def show(value: Any) -> str:
+    """Returns the type of an array, and the value of anything else."""
+    return describe(value) if hasattr(value, "shape") else brief(value)
+
+
+def listing(items: Sequence[Any], limit: int = 8) -> str:
+    """Returns `a, b, c`, with a count in place of those past the limit."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + rest
+
+
+def device_names(devices: Iterable[Any]) -> str:
+    """Returns `cpu:0, cpu:1`, in the order given."""
+    return listing([f"{device.platform}:{device.id}" for device in devices])
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def table(rows: Iterable[Sequence[str]], total: int) -> list[str]:
+    """Returns indented, aligned lines for the first few of `total` rows.
+
+    Only the rows shown are taken from `rows`, and empty columns are left out.
+    """
+    shown = [
+        [*(clip(cell) for cell in row[:-1]), clip(row[-1], 2 * _MAX_CELL)]
+        for row in itertools.islice(rows, MAX_ROWS)
+    ]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = [
+        "".join(f"  {c:{w}}" for c, w in zip(row, widths, strict=True) if w).rstrip()
+        for row in shown
+    ]
+    if total > len(shown):
+        lines.append(f"  ... and {total - len(shown)} more")
+    return lines
+
+
+def bytes_text(count: int) -> str:
+    size, unit = float(count), "B"
+    for larger in "KiB", "MiB", "GiB", "TiB":
+        if size >= 1024:
+            size, unit = size / 1024, larger
+    return f"{count} B" if unit == "B" else f"{size:.1f} {unit}"
