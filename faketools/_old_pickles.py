@@ -21,8 +21,8 @@ _GONE = {
         _asserts.layouts _asserts.portable _asserts.replicas _asserts.scalars
         _asserts.shapes _asserts.shardings _asserts.traces _asserts.trees
         _asserts.values _dataclass _dataclass_tree _deprecation _executables
-        _fakes.cache _fakes.colocated _hosts.errors _replicas.errors _replicate
-        _test_case _variant _variants
+        _fakes.cache _fakes.colocated _hosts.errors _jax.executables _replicas.errors
+        _replicate _test_case _variant _variants
     """.split()  # noqa: SIM905
 }
 # What pickles of public objects hold besides: the class of `ChexifyChecks`, and the

@@ -10,7 +10,7 @@ import numpy as np
 
 from faketools._jax import meshes
 from faketools._jax.arrays import from_host
-from faketools._jax.jit_arguments import UNNAMED_PMAP_AXIS
+from faketools._jax.compiled.jit_arguments import UNNAMED_PMAP_AXIS
 from faketools._jax.tracing import outside_traces
 from faketools._util.arguments import checked_count
 from faketools._util.prng_keys import is_key

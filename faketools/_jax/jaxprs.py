@@ -23,7 +23,7 @@ def _closed_type() -> Any:
     return getattr(core, "ClosedJaxpr", core.Jaxpr)
 
 
-def closed(jaxpr: Any) -> Jaxpr:
+def closed(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if hasattr(jaxpr, "consts") else _closed_type()(jaxpr, ())
 
 
@@ -160,7 +160,7 @@ def without_refs(jaxpr: Jaxpr) -> Jaxpr:
     """Rewrites the references that `jaxpr` makes for itself into plain values."""
     internal = private("core", "InternalMutableArrayEffect")
     if any(isinstance(effect, internal) for effect in jaxpr.effects):
-        return private("state.discharge", "discharge_state")(jaxpr)
+        jaxpr = private("state.discharge", "discharge_state")(jaxpr)
     return jaxpr
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from faketools._jax import executables
+from faketools._jax.compiled import executables
 from faketools._util.text import brief, counted, device_names
 
 

@@ -15,8 +15,8 @@ from faketools._asserts.common.assertion import (
     Options,
     assertion,
 )
-from faketools._jax import fake_programs
-from faketools._jax.compile_events import definition_of
+from faketools._jax.compiled import fake_programs
+from faketools._jax.compiled.compile_events import definition_of
 from faketools._jax.patches.tiles import shows_tiles_to_cpu
 from faketools._programs import communication, hlo
 from faketools._programs.communication import Collective as Collective

@@ -12,7 +12,7 @@ import jax
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Misuse
-from faketools._jax.jit_arguments import dynamic_arguments, is_jitted
+from faketools._jax.compiled.jit_arguments import dynamic_arguments, is_jitted
 from faketools._jax.patches import tiles
 from faketools._util.text import describe
 

@@ -26,7 +26,7 @@ from faketools._asserts.placement.sharding_text import (
     layout_text,
     sharding_text,
 )
-from faketools._jax.layouts import is_plain, row_major, stored_layout
+from faketools._jax.compiled.layouts import is_plain, row_major, stored_layout
 from faketools._jax.tracing import without_derivatives
 from faketools._util.text import brief, describe, table
 

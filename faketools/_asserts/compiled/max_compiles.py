@@ -20,8 +20,8 @@ from faketools._asserts.common.assertion import (
     show_options,
 )
 from faketools._asserts.compiled import recompile_reasons
-from faketools._jax import compile_events
-from faketools._jax.compile_events import Compilation, Watch
+from faketools._jax.compiled import compile_events
+from faketools._jax.compiled.compile_events import Compilation, Watch
 from faketools._util.text import brief, clip, counted
 
 _NAME = "assert_max_compiles"

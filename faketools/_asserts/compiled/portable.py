@@ -15,8 +15,8 @@ from faketools._asserts.compiled.jitted_call import Call
 from faketools._asserts.compiled.layouts import place_text, same_layout, same_place
 from faketools._asserts.placement.sharding_text import layout_text
 from faketools._errors import UnportableError
-from faketools._jax import executables
-from faketools._jax.layouts import is_plain, laid_out, stored_layout
+from faketools._jax.compiled import executables
+from faketools._jax.compiled.layouts import is_plain, laid_out, stored_layout
 from faketools._jax.patches.persistent_cache import compile_without_cache
 from faketools._programs.reload import checked_devices
 from faketools._util.text import brief, device_names

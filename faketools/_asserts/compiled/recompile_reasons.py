@@ -9,7 +9,12 @@ from faketools._asserts.placement.sharding_text import (
     sharding_text,
     spec_text,
 )
-from faketools._jax.compile_events import Argument, Compilation, Function, own_change
+from faketools._jax.compiled.compile_events import (
+    Argument,
+    Compilation,
+    Function,
+    own_change,
+)
 from faketools._util.text import array_name, brief, device_names, dtype_name
 
 _NEW_FUNCTION = (

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Format, Layout
 
-from faketools._jax.layouts import constrained_layouts
+from faketools._jax.compiled.layouts import constrained_layouts
 from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.patches.tiles import safe_on
 from faketools._jax.private import member, private

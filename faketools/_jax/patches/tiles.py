@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental.layout import Format, Layout
 
 from faketools._jax.cache_scopes import Scope
-from faketools._jax.layouts import (
+from faketools._jax.compiled.layouts import (
     constrained_layouts,
     is_plain,
     laid_out,

@@ -11,7 +11,7 @@ from jax import lax
 from faketools._errors import InvalidAxisNameError
 from faketools._jax import meshes, tracing
 from faketools._jax.arrays import committed_positions, uncommitted_copy
-from faketools._jax.fake_programs import Pmapped, mark_as_pmap
+from faketools._jax.compiled.fake_programs import Pmapped, mark_as_pmap
 from faketools._jax.patches.pmap import PmapCall, with_call_wrapped
 from faketools._replicas.core.errors import NEEDS_A_VALUE
 from faketools._replicas.core.grid import Grid

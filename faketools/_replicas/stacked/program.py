@@ -18,8 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 from faketools._errors import UnsupportedJaxError
 from faketools._jax import jaxprs, meshes, tracing
+from faketools._jax.compiled.fake_programs import SCOPE
 from faketools._jax.extend import core
-from faketools._jax.fake_programs import SCOPE
 from faketools._replicas.core import collectives
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.primitives import ordered_effects_error

@@ -13,7 +13,7 @@ from jax.experimental.layout import Format, Layout
 from support import run_code
 
 import faketools as ft
-from faketools._jax import compile_events
+from faketools._jax.compiled import compile_events
 
 pytestmark = pytest.mark.usefixtures("four_devices")
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 import faketools
 from faketools import assert_executable_portable
-from faketools._jax import executables
+from faketools._jax.compiled import executables
 
 X = np.arange(48.0, dtype=np.float32).reshape(8, 6)
 double = jax.jit(lambda x: {"y": x * 2})

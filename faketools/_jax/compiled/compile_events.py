@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 import jax
 
 from faketools._errors import UnsupportedJaxError
-from faketools._jax import cache_marks, cache_scopes, fake_programs
+from faketools._jax import cache_marks, cache_scopes
+from faketools._jax.compiled import fake_programs
 from faketools._jax.private import private
 from faketools._util.frames import PACKAGE_FOLDER, user_location
 from faketools._util.shared_patch import SharedPatch

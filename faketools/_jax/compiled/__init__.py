@@ -1,0 +1,1 @@
+"""Reads what JAX keeps private about jitted functions and compiled programs."""
