@@ -82,12 +82,25 @@ if TYPE_CHECKING:
         assert_collectives as assert_collectives,
         collectives_of as collectives_of,
     )
+    from faketools._asserts.compiled.donation import assert_donated as assert_donated
+    from faketools._asserts.compiled.host_sync import (
+        assert_no_host_sync as assert_no_host_sync,
+    )
     from faketools._asserts.compiled.layouts import (
         assert_layout as assert_layout,
         assert_layout_preserved as assert_layout_preserved,
     )
+    from faketools._asserts.compiled.lowers_for import (
+        assert_lowers_for as assert_lowers_for,
+    )
+    from faketools._asserts.compiled.matmul_dtype import (
+        assert_matmul_dtype as assert_matmul_dtype,
+    )
     from faketools._asserts.compiled.max_compiles import (
         assert_max_compiles as assert_max_compiles,
+    )
+    from faketools._asserts.compiled.max_memory import (
+        assert_max_memory as assert_max_memory,
     )
     from faketools._asserts.compiled.max_traces import (
         assert_max_traces as assert_max_traces,
@@ -112,12 +125,18 @@ if TYPE_CHECKING:
         assert_tree_is_on_host as assert_tree_is_on_host,
         assert_tree_is_sharded as assert_tree_is_sharded,
     )
+    from faketools._asserts.placement.hosts_agree import (
+        assert_hosts_agree as assert_hosts_agree,
+    )
     from faketools._asserts.placement.replicas_equal import (
         assert_replicas_equal as assert_replicas_equal,
     )
     from faketools._asserts.placement.shardings import (
         assert_tree_is_partitioned as assert_tree_is_partitioned,
         assert_tree_sharding as assert_tree_sharding,
+    )
+    from faketools._asserts.placement.shards_differ import (
+        assert_shards_differ as assert_shards_differ,
     )
     from faketools._errors import (
         CollectiveMismatchError as CollectiveMismatchError,
@@ -127,6 +146,8 @@ if TYPE_CHECKING:
         InvalidAxisNameError as InvalidAxisNameError,
         InvalidGroupsError as InvalidGroupsError,
         MisuseError as MisuseError,
+        NoDataError as NoDataError,
+        PodMemoryError as PodMemoryError,
         RestrictedBackendError as RestrictedBackendError,
         UnportableError as UnportableError,
         UnsupportedJaxError as UnsupportedJaxError,
@@ -148,10 +169,12 @@ if TYPE_CHECKING:
     from faketools._fakes.layouts import fake_layouts as fake_layouts
     from faketools._fakes.lifecycle import Fake as Fake
     from faketools._fakes.lockstep import lockstep as lockstep
+    from faketools._fakes.mesh import fake_mesh as fake_mesh
     from faketools._fakes.pmap import (
         fake_pmap as fake_pmap,
         fake_pmap_and_jit as fake_pmap_and_jit,
     )
+    from faketools._fakes.pod import fake_pod as fake_pod
     from faketools._helpers.dataclass import (
         Replaceable as Replaceable,
         dataclass as dataclass,
@@ -186,8 +209,12 @@ if TYPE_CHECKING:
         Shape as Shape,
     )
     from faketools._hosts.run import run_on_hosts as run_on_hosts
+    from faketools._pods.pod import Pod as Pod, PodProgram as PodProgram
     from faketools._programs.communication import Collective as Collective
     from faketools._programs.reload import reload_executable as reload_executable
+    from faketools._runners.mesh_invariance import (
+        assert_mesh_invariant as assert_mesh_invariant,
+    )
     from faketools._runners.test_case import TestCase as TestCase
     from faketools._runners.variants.decorator import (
         ChexVariantType as ChexVariantType,
