@@ -55,6 +55,34 @@ class ConstructorError(TypeError, ValueError):
     __module__ = "faketools"
 
 
+class NoDataError(RuntimeError):
+    """The program read the value of an array that `fake_pod` never computed."""
+
+    __module__ = "faketools"
+
+
+class PodMemoryError(RuntimeError):
+    """A device of a `fake_pod` would run out of memory.
+
+    Attributes:
+        needed_bytes: What the fullest device would have to hold. It is None if the
+            compiler refused the program without saying so.
+        capacity_bytes: What one device can hold.
+    """
+
+    __module__ = "faketools"
+
+    def __init__(
+        self, message: str, needed_bytes: int | None, capacity_bytes: int
+    ) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+        self.capacity_bytes = capacity_bytes
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.needed_bytes, self.capacity_bytes)
+
+
 class HostError(RuntimeError):
     """A host raised, exited, was killed or ran out of time.
 
