@@ -17,6 +17,7 @@ from faketools._asserts.compare import device_copies
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck
 from faketools._asserts.compare.rules import Close
+from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import brief, describe, table
 
 
@@ -35,11 +36,13 @@ def assert_tree_no_nones(tree: Any, **options: Unpack[Options]) -> None:
 @assertion
 def assert_tree_has_only_ndarrays(tree: Any, **options: Unpack[Options]) -> None:
     """Checks that every leaf is a JAX or NumPy array, and not a number or the like."""
-
-    def problem(leaf: Any) -> str | None:
-        return None if isinstance(leaf, (np.ndarray, jax.Array)) else brief(leaf)
-
-    leaves.check_each(tree, problem, "are not arrays")
+    problems = {
+        i: brief(leaf)
+        for i, leaf in enumerate(jax.tree_util.tree_leaves(tree))
+        if not isinstance(leaf, (np.ndarray, jax.Array))
+    }
+    if problems:
+        raise leaves.failure(tree, problems, "are not arrays")
 
 
 def _check_shapes(tree: Any, pattern: Any) -> None:
@@ -157,20 +160,28 @@ def _is_open(answer: Any) -> bool:
 
 def _check_alike(trees: Sequence[Any], what: str, view: Callable[[Any], Any]) -> None:
     """`view` returns None for a leaf that is not an array, such as a string."""
+    callables = []
 
     def agree(a: Any, b: Any) -> bool:
         x, y = view(a), view(b)
         if x is None or y is None:
+            if leaves.is_structure(a):
+                callables.append(a)
+                return leaves.is_structure(b) and equal(a, b)
             return isinstance(a, str | bytes) and type(a) is type(b)
         return bool(x == y)
 
     def explain(a: Any, b: Any) -> str:
+        if leaves.is_structure(a) and leaves.is_structure(b):
+            return first_difference(a, b).text()
         odd = [leaf for leaf in (a, b) if view(leaf) is None]
         if odd:
             return f"{brief(odd[0])} {NOT_AN_ARRAY}"
         return f"{view(a)} vs {view(b)}" if what in ("size", "dtype") else ""
 
     _check_pairs(trees, agree, explain, f"differ in {what}")
+    if callables:
+        leaves.measured(trees[0])  # Refuses a tree that holds nothing else.
 
 
 def _size_of(leaf: Any) -> Any:

@@ -30,6 +30,7 @@ def assert_tree_all_finite(tree_like: Any, **options: Unpack[Options]) -> None:
     else:
         return
     count = len(flat)
+    flat = [0 if leaf is None else leaf for leaf in leaves.measured(tree_like)]
 
     def summary(bad: list[int]) -> str:
         return f"{len(bad)} of {count} leaves are not finite"
@@ -49,7 +50,7 @@ def assert_trees_all_equal(
 
     Args:
         *trees: Two or more trees.
-        strict: ValueCheck equal dtypes, and do not broadcast a scalar.
+        strict: Demand equal dtypes, and do not broadcast a scalar.
         equal_nan: Whether NaN equals NaN.
     """
     check_flags(strict=strict, equal_nan=equal_nan)
@@ -72,7 +73,7 @@ def assert_trees_all_close(
         *trees: Two or more trees of one structure.
         rtol: The relative tolerance.
         atol: The absolute tolerance.
-        strict: ValueCheck equal dtypes, and do not broadcast a scalar.
+        strict: Demand equal dtypes, and do not broadcast a scalar.
         equal_nan: Whether NaN equals NaN.
     """
     check_flags(strict=strict, equal_nan=equal_nan)

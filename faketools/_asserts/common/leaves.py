@@ -2,6 +2,9 @@
 
 Paths cost more than most checks, so assertions work on flat lists of leaves and
 ask for paths only on failure.
+
+A callable leaf, such as the activation of an Equinox model, is part of the tree's
+structure: comparisons of two trees demand that it is equal, and nothing measures it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,9 +12,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath, PyTreeDef
 
 from faketools._asserts.common.assertion import Failure, Misuse
-from faketools._util.text import brief, describe, show, table
+from faketools._jax.tracers import peel
+from faketools._jax.unknowns import Aspect, why_unknown
+from faketools._util.first_difference import equal, first_difference
+from faketools._util.text import describe, show, table
 
 SCALARS = (int, float, complex, np.generic)
 
@@ -35,6 +42,48 @@ def dtype_of(value: Any) -> Any:
     if dtype is None:
         return np.result_type(value) if isinstance(value, SCALARS) else None
     return None if isinstance(value, type) else dtype
+
+
+def is_structure(leaf: object) -> bool:
+    """Whether a leaf is a function or the like, which has nothing to measure."""
+    return callable(leaf) and shape_of(leaf) is None
+
+
+def measured(tree: object) -> list[Any]:
+    """Returns the leaves of a tree, with None in place of each callable one.
+
+    Raises:
+        Misuse: If the tree has callables but no array, so nothing would be checked.
+    """
+    flat = jax.tree_util.tree_leaves(tree)
+    if not any(map(callable, flat)):
+        return flat
+    if all(shape_of(leaf) is None for leaf in flat):
+        problems = dict.fromkeys(range(len(flat)), "is not an array or a number")
+        verdict = "are not arrays, so nothing would be checked"
+        raise Misuse(str(failure(tree, problems, verdict)))
+    return [None if is_structure(leaf) else leaf for leaf in flat]
+
+
+def refuse_unknown(tree: object, *aspects: Aspect) -> None:
+    """Raises `Misuse` if a fake cannot know one of `aspects` of some leaf.
+
+    A lone array, `Lowered` or `Compiled` is a tree of one leaf.
+    """
+    flat = jax.tree_util.tree_leaves(tree)
+    problems = {}
+    for i, leaf in enumerate(flat):
+        subject = peel(leaf)[0] if isinstance(leaf, jax.core.Tracer) else leaf
+        for aspect in aspects:
+            if reason := why_unknown(subject, aspect):
+                problems[i] = reason
+                break
+    if problems and flat[0] is tree:
+        raise Misuse(f"{describe(tree)} cannot be checked: {problems[0]}")
+    if problems:
+        reasons = dict.fromkeys(problems.values())
+        verdict = f"cannot be checked: {'; '.join(reasons)}"
+        raise Misuse(str(failure(tree, dict.fromkeys(problems, ""), verdict)))
 
 
 def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
@@ -72,8 +121,8 @@ def failure(
 
 
 def check_each(tree: Any, problem: Callable[[Any], str | None], verdict: str) -> None:
-    """Fails if `problem(leaf)` has anything to say about any leaf."""
-    found = list(map(problem, jax.tree.leaves(tree)))
+    """Fails if `problem(leaf)` has anything to say about a measured leaf."""
+    found = [None if leaf is None else problem(leaf) for leaf in measured(tree)]
     if any(found):
         raise failure(tree, {i: text for i, text in enumerate(found) if text}, verdict)
 
@@ -98,15 +147,33 @@ def flatten_alike(trees: Sequence[Any]) -> list[list[Any]]:
     return flattened
 
 
+def _one_level(node: object) -> tuple[list[tuple[KeyPath, object]], PyTreeDef]:
+    calls = iter([False])  # The first call is about the node itself.
+    return jax.tree.flatten_with_path(node, lambda _: next(calls, True))
+
+
 def children(node: Any) -> tuple[dict[str, Any], Any] | None:
     """Returns a container's children by key, and its type and static data."""
-    calls = iter([False])  # The first call is about the node itself.
-    structure: Any
-    flat, structure = jax.tree.flatten_with_path(node, lambda _: next(calls, True))
+    flat, structure = _one_level(node)
     data = structure.node_data()
     if data is None:
         return None
     return {jax.tree_util.keystr(path): child for path, child in flat}, data
+
+
+def type_difference(a: object, b: object, in_a: str, in_b: str) -> str:
+    """Words that two nodes have different types; `in_a` and `in_b` name the trees."""
+    if describe(a) == describe(b):
+        return f"two classes: {first_difference(type(a), type(b)).text()}"
+    return f"{describe(a)} in {in_a}, {describe(b)} in {in_b}"
+
+
+def static_difference(a: object, b: object, in_a: str, in_b: str) -> str:
+    """Words how the static data of two nodes of one type differs."""
+    found = first_difference(*(_one_level(node)[1] for node in (a, b)))
+    if not found.by_identity:
+        found = found._replace(right=f"{found.right} in {in_b}")
+    return f"static data of {describe(a)} differs at {found.text(f' in {in_a}, ')}"
 
 
 def _differences(path: str, a: Any, b: Any, number: int) -> Iterator[tuple[str, str]]:
@@ -116,11 +183,11 @@ def _differences(path: str, a: Any, b: Any, number: int) -> Iterator[tuple[str, 
     in_a, data_a = parts_a or ({}, (None, None))
     in_b, data_b = parts_b or ({}, (None, None))
     here = path or "the root"
+    names = "tree 0", f"tree {number}"
     if data_a[0] is not data_b[0]:
-        yield here, f"{describe(a)} in tree 0, {describe(b)} in tree {number}"
-    elif in_a.keys() == in_b.keys() and data_a[1] != data_b[1]:
-        static = f"{brief(data_a[1])} in tree 0, {brief(data_b[1])} in tree {number}"
-        yield here, f"static data of {describe(a)} is {static}"
+        yield here, type_difference(a, b, *names)
+    elif in_a.keys() == in_b.keys() and not equal(data_a[1], data_b[1]):
+        yield here, static_difference(a, b, *names)
     for ours, theirs, word in (in_a, in_b, "missing from"), (in_b, in_a, "extra in"):
         for key, child in ours.items():
             if key not in theirs:

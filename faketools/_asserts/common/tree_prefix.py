@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 
+from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse
 from faketools._asserts.common.leaves import children
-from faketools._util.text import brief, describe, table
+from faketools._util.first_difference import equal
+from faketools._util.text import brief, table
 
 
 def expected_per_leaf(
@@ -18,7 +20,8 @@ def expected_per_leaf(
     Args:
         tree: The result follows the order of `jax.tree.leaves(tree)`.
         expected: One value, or a prefix of `tree` with values for leaves. Unless
-            `is_expected` accepts it, None matches only a part without leaves.
+            `is_expected` accepts it, None matches only a part with nothing to
+            measure, and is the result for the callables in it.
         is_expected: Whether something is a value, even if it is a pytree itself.
         wanted: The values in words, such as "a Layout or a Format".
     """
@@ -31,9 +34,12 @@ def expected_per_leaf(
     except (ValueError, TypeError) as error:
         subtrees, reason = None, str(error)
     for number, value in enumerate(values):
-        if is_expected(value):
+        # A tree of expectations made from a model may keep the model's callables.
+        if is_expected(value) or (
+            subtrees and value is subtrees[number] and leaves.is_structure(value)
+        ):
             continue
-        if value is not None or (subtrees and jax.tree.leaves(subtrees[number])):
+        if value is not None or (subtrees and _has_measured(subtrees[number])):
             path, _ = jax.tree.leaves_with_path(
                 expected, lambda node: node is None or is_expected(node)
             )[number]
@@ -51,6 +57,10 @@ def expected_per_leaf(
     ]
 
 
+def _has_measured(tree: object) -> bool:
+    return not all(map(leaves.is_structure, jax.tree.leaves(tree)))
+
+
 def _differences(
     path: str, tree: Any, expected: Any, is_expected: Callable[[Any], bool]
 ) -> Iterator[tuple[str, str]]:
@@ -61,11 +71,10 @@ def _differences(
     in_tree, (tree_type, tree_static) = children(tree) or ({}, (None, None))
     here = path or "the root"
     if tree_type is not prefix_type:
-        yield here, f"{describe(tree)} in the tree, {describe(expected)} in expected"
+        yield here, leaves.type_difference(tree, expected, "the tree", "expected")
         return
-    if in_tree.keys() == in_prefix.keys() and tree_static != prefix_static:
-        static = f"{brief(tree_static)} in the tree, {brief(prefix_static)} in expected"
-        yield here, f"static data of {describe(tree)} is {static}"
+    if in_tree.keys() == in_prefix.keys() and not equal(tree_static, prefix_static):
+        yield here, leaves.static_difference(tree, expected, "the tree", "expected")
     for key, child in in_tree.items():
         if key in in_prefix:
             yield from _differences(path + key, child, in_prefix[key], is_expected)

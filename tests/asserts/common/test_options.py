@@ -1,4 +1,4 @@
-"""What all assertions share: options, the switch and tracebacks."""
+"""What all assertions share: options, being disabled, and tracebacks."""
 
 import inspect
 import traceback
@@ -7,12 +7,11 @@ import pytest
 
 import faketools as ft
 
-MODULES = ["axes", "devices", "dtypes", "gradients", "scalars", "shapes", "trees"]
+MODULES = ("._asserts.arrays.", ".placement.devices", ".max_traces")
 NAMES = [
     name
-    for module in [*MODULES, "traces", "values"]
-    for name in ft._EXPORTS[f"_asserts.{module}"]
-    if name.startswith("assert_")
+    for name, module in ft._module_by_export().items()
+    if name.startswith("assert_") and any(part in module for part in MODULES)
 ]
 
 
