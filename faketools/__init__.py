@@ -212,6 +212,7 @@ if TYPE_CHECKING:
     from faketools._pods.pod import Pod as Pod, PodProgram as PodProgram
     from faketools._programs.communication import Collective as Collective
     from faketools._programs.reload import reload_executable as reload_executable
+    from faketools._replace_chex import replace_chex as replace_chex
     from faketools._runners.mesh_invariance import (
         assert_mesh_invariant as assert_mesh_invariant,
     )

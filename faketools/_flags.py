@@ -1,19 +1,24 @@
 """Command-line flags for absl suites. The prefix keeps them apart from chex's.
 
-absl parses flags after the suite's imports. So the flags that turn on a fake are
+absl parses flags after the suite's imports. So the flags that turn something on are
 also read from `sys.argv` here, when faketools is first imported.
 """
 
 import atexit
+import contextlib
+import os
+import pathlib
 import sys
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 from absl import flags
 
-from faketools._runners import run_wide_fakes
-from faketools._util.arguments import MAX_DEVICES, N_CPU_DEVICES_FLAG
+from faketools._replace_chex import replace_chex
+from faketools._runners.run_wide_fakes import OPTIONS, REPLACE_CHEX_HELP, RunFakes
+from faketools._util.arguments import N_CPU_DEVICES_FLAG
 
 _PREFIX = "faketools_"
+_Value = int | str | None
 
 flags.DEFINE_integer(
     N_CPU_DEVICES_FLAG,
@@ -21,60 +26,98 @@ flags.DEFINE_integer(
     "How many CPU devices `set_n_cpu_devices()` gives JAX when called with no count.",
 )
 
-_fakes = run_wide_fakes.RunFakes(run_wide_fakes.Choice())
+_fakes = RunFakes()
 
 
-def _choose(choice: run_wide_fakes.Choice) -> None:
-    global _fakes
-    if choice != _fakes.choice:
-        _fakes.stop()
-        _fakes = run_wide_fakes.RunFakes(choice)
-        if choice.calls():
-            atexit.register(_fakes.stop)  # While the interpreter is still whole.
-            print(choice.header(), file=sys.stderr)
+def _act_on(values: dict[str, _Value]) -> None:
+    if values.pop("replace_chex", False):
+        replace_chex()
+    if _fakes.choose({**_fakes.choice, **values}) and _fakes.header():
+        atexit.unregister(_fakes.stop)
+        atexit.register(_fakes.stop)  # While the interpreter is still whole.
+        print(_fakes.header(), file=sys.stderr)
 
 
-def _on_parse(name: str, value: Any) -> None:
-    _choose(_fakes.choice._replace(**{name.removeprefix(_PREFIX): value}))
-    # The tests come next, and a fake that started in one would seem to be its leak.
-    _fakes.start_now()
+def _on_change(name: str, value: _Value) -> None:
+    try:
+        _act_on({name: value})
+        # The tests come next, and a fake that started in one would seem to be its leak.
+        _fakes.start_now()
+    except ValueError as error:
+        raise flags.IllegalFlagValueError(f"--{_PREFIX}{name}: {error}") from None
 
 
-def _define(flag_values: flags.FlagValues, *, acting: bool) -> None:
-    class Acting(flags.Flag[Any]):
-        def parse(self, argument: Any) -> None:
-            super().parse(argument)
-            if acting:
-                _on_parse(self.name, self.value)
+class _Flag(flags.Flag[_Value]):
+    """Reports each new value, so that `flagsaver` can also undo what a parse did."""
 
-    for name, text in run_wide_fakes.HELP.items():
-        is_boolean = name != "fake_devices"
-        flag = Acting(
-            flags.BooleanParser()
-            if is_boolean
-            else flags.IntegerParser(1, MAX_DEVICES),
+    on_change: Callable[[str, _Value], None] | None = None
+
+    @property
+    def value(self) -> _Value:
+        return self._value
+
+    @value.setter
+    def value(self, value: _Value) -> None:
+        if self.on_change:
+            self.on_change(self.name.removeprefix(_PREFIX), value)
+        self._value = value
+
+
+def _define(flag_values: flags.FlagValues) -> dict[str, _Flag]:
+    kinds: dict[str, tuple[flags.ArgumentParser, str]] = {  # type: ignore[type-arg]
+        "replace_chex": (flags.BooleanParser(), REPLACE_CHEX_HELP)
+    }
+    for name, option in OPTIONS.items():
+        if option.max_count:
+            kinds[name] = flags.IntegerParser(1, option.max_count), option.help
+        elif option.metavar:
+            kinds[name] = flags.ArgumentParser(), option.help
+        else:
+            kinds[name] = flags.BooleanParser(), option.help
+    defined = {}
+    for name, (parser, text) in kinds.items():
+        boolean = isinstance(parser, flags.BooleanParser)
+        default = False if boolean else None
+        defined[name] = _Flag(
+            parser,
             flags.ArgumentSerializer(),
             _PREFIX + name,
-            False if is_boolean else None,
-            f"For the whole run, {text}.",
-            boolean=is_boolean,
+            default,
+            text,
+            boolean=boolean,
         )
-        flags.DEFINE_flag(flag, flag_values, module_name=__name__)
+        flags.DEFINE_flag(defined[name], flag_values, module_name=__name__)
+    return defined
+
+
+def _with_flagfiles(
+    given: Iterable[str], opened: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """Expands `--flagfile` as absl will, but leaves a pipe unread for it."""
+    arguments = iter(given)
+    for argument in arguments:
+        name, equals, path = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        path = os.path.expanduser(path if equals else next(arguments, "")).strip()
+        if os.path.isfile(path) and not path.startswith("/dev/") and path not in opened:
+            lines = pathlib.Path(path).read_text(errors="replace").splitlines()
+            kept = (x.strip() for x in lines if not x.startswith(("#", "//")))
+            yield from _with_flagfiles(filter(None, kept), (*opened, path))
 
 
 def _read_command_line() -> None:
-    arguments = getattr(sys, "argv", [])
-    if not any(_PREFIX in each or "-flagfile" in each for each in arguments[1:]):
-        return
-    early = flags.FlagValues()
-    _define(early, acting=False)
-    try:
-        early(arguments, known_only=True)
-    except flags.Error:
-        return  # absl reports it, with the usage, when the program parses its flags.
-    values: Any = {name: early[_PREFIX + name].value for name in run_wide_fakes.HELP}
-    _choose(run_wide_fakes.Choice(**values))
+    # absl reports what is wrong, with the usage, when the program parses its flags.
+    with contextlib.suppress(flags.Error, OSError, ValueError):
+        arguments = list(_with_flagfiles(getattr(sys, "argv", [])))
+        if any(_PREFIX in each for each in arguments[1:]):
+            early = flags.FlagValues()
+            defined = _define(early)
+            early(arguments, known_only=True)
+            _act_on({name: flag.value for name, flag in defined.items()})
 
 
-_define(flags.FLAGS, acting=True)
+for _flag in _define(flags.FLAGS).values():
+    _flag.on_change = _on_change
 _read_command_line()

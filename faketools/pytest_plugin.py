@@ -6,35 +6,37 @@ fixtures, and imports JAX only for a run or a test that asks for a fake.
 
 import contextlib
 import functools
-import sys
+import unittest
 import warnings
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
+from faketools._fakes.lifecycle import Activation, Fake, running_fakes
+from faketools._replace_chex import chex_is_replaced, replace_chex
 from faketools._runners import leak_checks
 from faketools._runners.run_wide_fakes import (
-    HELP,
-    Choice,
+    DEVICE_FAKES,
+    OPTIONS,
+    REPLACE_CHEX_HELP,
     RunFakes,
-    device_count,
+    dashed,
     fake_named,
 )
 
 __tracebackhide__ = True
 
-_Wrapper = Generator[None, Any, Any]
+_Wrapper = Generator[None, object, object]
 
 
 class _Test:
     """The span of one test: from its first function-scoped fixture to the last."""
 
-    def __init__(self, item: pytest.Item, fakes: list[Any]) -> None:
+    def __init__(self, item: pytest.Item, fakes: list[Fake[object]]) -> None:
         self._item, self._fakes = item, fakes
         self._begun = False
         self._ending = contextlib.ExitStack()
-        self.not_its_own: list[Any] = []
+        self.not_its_own: list[Activation] = []
 
     def begin(self) -> None:
         if self._begun:
@@ -47,17 +49,17 @@ class _Test:
             self._item.addfinalizer(self.end)
         for fake in self._fakes:
             self._ending.enter_context(fake)
-        self.not_its_own += leak_checks.running_fakes()
+        self.not_its_own += running_fakes()
         self._ending.callback(leak_checks.finish_test, self.not_its_own)
 
     def end(self) -> None:
         self._ending.close()
 
 
-def _test_case(item: pytest.Item) -> Any:
+def _test_case(item: pytest.Item) -> unittest.TestCase | None:
     """Returns the `unittest.TestCase` that `item` runs, or None."""
-    instance, unittest = getattr(item, "instance", None), sys.modules.get("unittest")
-    return instance if unittest and isinstance(instance, unittest.TestCase) else None
+    instance = getattr(item, "instance", None)
+    return instance if isinstance(instance, unittest.TestCase) else None
 
 
 _RUN = pytest.StashKey[RunFakes]()
@@ -66,62 +68,78 @@ _TEST = pytest.StashKey[_Test | None]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("faketools", "fakes for JAX")
-    for name, text in HELP.items():
-        option, text = f"--{name.replace('_', '-')}", f"For the whole run, {text}."
-        if name == "fake_devices":
-            group.addoption(option, metavar="N", help=text)
+    for name, option in OPTIONS.items():
+        if option.metavar:
+            group.addoption(dashed(name), metavar=option.metavar, help=option.help)
             # pytest 9 checks the type of a value in TOML, and knows this one.
-            kind: Any = "int" if pytest.version_tuple >= (9,) else "string"
-            parser.addini(name, text, type=kind, default=None)
+            if option.max_count and pytest.version_tuple >= (9,):
+                parser.addini(name, option.help, type="int", default=None)
+            else:
+                parser.addini(name, option.help, type="string", default=None)
         else:
-            group.addoption(option, action="store_true", help=text)
-            parser.addini(name, text, type="bool", default=False)
+            group.addoption(dashed(name), action="store_true", help=option.help)
+            parser.addini(name, option.help, type="bool", default=False)
+    group.addoption("--replace-chex", action="store_true", help=REPLACE_CHEX_HELP)
+    parser.addini("replace_chex", REPLACE_CHEX_HELP, type="bool", default=False)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _choose_fakes(early_config, early_config.known_args_namespace)
+    _obey_options(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for name, text in HELP.items():
-        usage = f"{name}(n)" if name == "fake_devices" else name
-        config.addinivalue_line("markers", f"{usage}: {text} (faketools).")
+    for name, option in OPTIONS.items():
+        usage = f"{name}({option.metavar.lower()})" if option.metavar else name
+        config.addinivalue_line("markers", f"{usage}: {option.text} (faketools).")
     # Again, for a plugin that a conftest.py loaded or whose options one has set.
-    _choose_fakes(config, config.option)
+    _obey_options(config, config.option)
 
 
-def _choose_fakes(config: pytest.Config, options: object) -> None:
-    values: dict[str, Any] = {}
-    for name in HELP:
-        given = getattr(options, name, None)
-        try:
-            values[name] = config.getini(name) if given in (None, False) else given
-        except (TypeError, ValueError, pytest.UsageError) as error:
-            raise pytest.UsageError(f"{name}: {error}") from None
-    count = values.pop("fake_devices")
-    from_ini = getattr(options, "fake_devices", None) is None
-    source = "fake_devices" if from_ini else "--fake-devices"
+def _obey_options(config: pytest.Config, options: object) -> None:
+    if _RUN not in config.stash:
+        config.stash[_RUN] = RunFakes()
+        config.add_cleanup(config.stash[_RUN].stop)
+    given = {
+        name: value
+        for name in (*OPTIONS, "replace_chex")
+        if (value := getattr(options, name, None)) not in (None, False)
+    }
+    # Devices that the command line asks for take the place of any in the ini file.
+    overridden = DEVICE_FAKES if given.keys() & DEVICE_FAKES else ()
+    choice: dict[str, int | str] = {}
     try:
-        devices = None if count is None else device_count(source, count)
-    except ValueError as error:
+        if given.get("replace_chex") or _ini(config, "replace_chex"):
+            replace_chex()
+        for name, option in OPTIONS.items():
+            value = (
+                given.get(name) if name in (*given, *overridden) else _ini(config, name)
+            )
+            if not option.metavar:
+                choice[name] = bool(value)
+            elif value is not None:
+                choice[name] = option.read(
+                    dashed(name) if name in given else name, value
+                )
+        config.stash[_RUN].choose(choice)
+    except (ValueError, RuntimeError) as error:
         raise pytest.UsageError(str(error)) from None
-    choice = Choice(devices, **values)
-    if earlier := config.stash.get(_RUN, None):
-        if earlier.choice == choice:
-            return
-        earlier.stop()
-    config.stash[_RUN] = RunFakes(choice)
-    config.add_cleanup(config.stash[_RUN].stop)
+
+
+def _ini(config: pytest.Config, name: str) -> object:
+    try:
+        return config.getini(name)
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"{name}: {error}") from None
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    choice = config.stash[_RUN].choice
-    return [choice.header()] if choice.calls() else []
+    lines = ["faketools: replaces chex"] if chex_is_replaced() else []
+    return list(filter(None, [config.stash[_RUN].header(), *lines]))
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report() -> _Wrapper:
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, object]:
     report = yield
     try:
         leak_checks.collect_chexify_failures()
@@ -133,7 +151,9 @@ def pytest_make_collect_report() -> _Wrapper:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pycollect_makeitem(collector: Any, name: str, obj: object) -> _Wrapper:
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> _Wrapper:
     items = yield
     if (
         items is None
@@ -152,14 +172,19 @@ def pytest_pycollect_makeitem(collector: Any, name: str, obj: object) -> _Wrappe
 def pytest_runtest_setup(item: pytest.Item) -> None:
     run = item.config.stash[_RUN]
     run.start_now()
-    item.config.stash[_TEST] = _Test(item, _marked_fakes(item, run.choice))
+    item.config.stash[_TEST] = _Test(item, _marked_fakes(item, run))
 
 
-def _marked_fakes(item: pytest.Item, choice: Choice) -> list[Any]:
+def _marked_fakes(item: pytest.Item, run: RunFakes) -> list[Fake[object]]:
     # lockstep is before fake_pmap, which takes pmap from it only if given arguments.
-    names = "fake_devices", "fake_jit", "lockstep", "fake_pmap"
-    marks = {name: mark for name in names if (mark := item.get_closest_marker(name))}
-    in_lockstep = choice.lockstep or "lockstep" in marks
+    names = sorted(OPTIONS, key=lambda name: name == "fake_pmap")
+    unused = set(DEVICE_FAKES) - {_closest_device_marker(item)}
+    marks = {
+        name: mark
+        for name in names
+        if name not in unused and (mark := item.get_closest_marker(name))
+    }
+    in_lockstep = run.is_on("lockstep") or "lockstep" in marks
     fakes = []
     for name, mark in marks.items():
         if name == "fake_pmap" and in_lockstep and not (mark.args or mark.kwargs):
@@ -170,6 +195,20 @@ def _marked_fakes(item: pytest.Item, choice: Choice) -> list[Any]:
             problem = f"@pytest.mark.{name} has wrong arguments: {error}"
             raise pytest.fail.Exception(problem, pytrace=False) from None
     return fakes
+
+
+def _closest_device_marker(item: pytest.Item) -> str | None:
+    for node in reversed(item.listchain()):
+        names = {mark.name for mark in node.own_markers}.intersection(DEVICE_FAKES)
+        if len(names) > 1:
+            pytest.fail(
+                f"The markers {' and '.join(sorted(names))} each provide JAX's "
+                "devices. Choose one of them.",
+                pytrace=False,
+            )
+        if names:
+            return names.pop()
+    return None
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
@@ -188,19 +227,19 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> _Wrapper:
         if test:
             test.begin()
         return (yield)
-    before = leak_checks.running_fakes()
-    started: list[Any] = []
+    before = running_fakes()
+    started: list[Activation] = []
     if request.scope != "session":
         request.addfinalizer(functools.partial(_end_scope, request, started))
     try:
         return (yield)
     finally:
-        started += (each for each in leak_checks.running_fakes() if each not in before)
+        started += (each for each in running_fakes() if each not in before)
         if test:
             test.not_its_own += started
 
 
-def _end_scope(request: pytest.FixtureRequest, started: list[Any]) -> None:
+def _end_scope(request: pytest.FixtureRequest, started: list[Activation]) -> None:
     culprit = f"The set-up of a {request.scope} ({request.fixturename})"
     if report := leak_checks.stop_fakes(started, culprit):
         warnings.warn(pytest.PytestWarning(report), stacklevel=1)

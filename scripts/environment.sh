@@ -1,6 +1,6 @@
 # Sourced by the other scripts. `use_environment LEG [REQUIREMENTS...]` makes
 # .venvs/LEG if need be, installs faketools and the named files of requirements/
-# into it, and puts it first on PATH. LEG is `default`, `oldest` or `newest`; a suffix,
+# into it, and puts it first on PATH. LEG is `default`, `minimum`, `oldest` or `newest`; a suffix,
 # as in `newest-tpu`, gives the same JAX an environment of its own.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -24,6 +24,7 @@ use_environment() {
   local leg=$1 lowest=11 highest=99 python name
   shift
   case ${leg%%-*} in
+    minimum) highest=11; set -- minimum "$@" ;;
     oldest) highest=11; set -- oldest "$@" ;;
     newest) lowest=12; set -- newest "$@" ;;
   esac

@@ -13,7 +13,14 @@ from faketools._util.shared_patch import SharedPatch
 
 
 class CompilationCache:
-    """What `fake_compilation_cache` yields. Its counts can be read after the block."""
+    """What `fake_compilation_cache` yields. Its counts can be read after the block.
+
+    Example:
+        >>> with faketools.fake_compilation_cache() as cache:
+        ...     _ = jax.jit(jnp.negative)(1.0)
+        >>> cache
+        CompilationCache(hits=0, misses=1, missed=('jit_negative',))
+    """
 
     __module__ = "faketools"
 
@@ -80,17 +87,27 @@ def fake_compilation_cache(
     """Gives JAX an empty persistent compilation cache that stores every program.
 
     The block starts as a new process would, with nothing compiled. Afterwards the
-    user's cache, settings and compiled functions are as they were.
-
-        with fake_compilation_cache() as cache:
-            step(x)
-            cache.restart()
-            step(x)
-        assert (cache.misses, cache.hits) == (1, 1)
+    user's cache, settings and compiled functions are as they were. If the program
+    sets a cache folder of its own in the block, that folder is left alone.
 
     Args:
         share_across_devices: Whether a program compiled for some devices is found
             for others, as it is on GPU.
+
+    Returns:
+        A fake whose `with` block gets the `CompilationCache`.
+
+    Raises:
+        TypeError: `share_across_devices` is not a boolean.
+
+    Example:
+        >>> step = jax.jit(lambda x: x + 1)
+        >>> with faketools.fake_compilation_cache() as cache:
+        ...     _ = step(1.0)
+        ...     cache.restart()
+        ...     _ = step(1.0)
+        >>> cache.misses, cache.hits
+        (1, 1)
     """
     check_booleans("fake_compilation_cache", share_across_devices=share_across_devices)
 

@@ -4,14 +4,15 @@ import contextlib
 import gc
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from absl import flags
 
-from faketools._fakes.lifecycle import Fake
+from faketools._fakes.lifecycle import Fake, PlainFake
 from faketools._hosts.worker import on_a_host
 from faketools._jax.patches import backends
+from faketools._jax.patches.backends import Client
 from faketools._util.arguments import MAX_DEVICES, N_CPU_DEVICES_FLAG, checked_count
 from faketools._util.shared_patch import SharedPatch
 
@@ -24,24 +25,38 @@ MAX_KEPT_DEVICES = 4096
 class Backend(NamedTuple):
     """JAX's CPU client, and its default one. None leaves the default as it is."""
 
-    cpu: Any
-    default: Any
+    cpu: Client
+    default: Client | None
 
 
 _BACKEND: SharedPatch[Backend] = SharedPatch(lambda new: backends.clients_in_use(*new))
 _lock = threading.RLock()
-_clients: dict[tuple[str, int], Any] = {}
+_clients: dict[tuple[str, int], Client] = {}
 _lasting = contextlib.ExitStack()
 
 
-def fake_devices(n: int) -> Fake[Fake[Any]]:
+def fake_devices(n: int) -> PlainFake:
     """Gives JAX `n` real CPU devices, and puts the old devices back afterwards.
 
     It works after JAX has started, too. Meshes, `shard_map`, sharded `jit` and real
     `pmap` run unchanged. Devices belong to the process, so all threads see them.
 
     Args:
-        n: How many devices, from 1 to 2048.
+        n: How many devices, from 1 to 2048. For more, use `fake_mesh`.
+
+    Returns:
+        A fake, to use in a `with` block or as a decorator.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is out of range.
+
+    Example:
+        >>> with faketools.fake_devices(4):
+        ...     mesh = jax.make_mesh((4,), ("rows",))
+        ...     x = jax.device_put(np.arange(8), jax.NamedSharding(mesh, jax.P("rows")))
+        ...     print(x.addressable_shards[3].data)
+        [6 7]
     """
     count = checked_count("fake_devices", "n", n, MAX_DEVICES)
 
@@ -69,6 +84,16 @@ def set_n_cpu_devices(n: int | None = None) -> None:
 
     Args:
         n: How many devices, from 1 to 2048. None reads `--faketools_n_cpu_devices`.
+
+    Raises:
+        TypeError: `n` is not an integer.
+        ValueError: `n` is out of range.
+
+    Example:
+        >>> faketools.set_n_cpu_devices(3)
+        >>> jax.device_count()
+        3
+        >>> faketools.set_n_cpu_devices(1)
     """
     if n is None:
         # pytest never parses absl's flags, and an unparsed flag has its default.
@@ -86,7 +111,7 @@ def set_n_cpu_devices(n: int | None = None) -> None:
             _lasting.enter_context(_BACKEND.on(Backend(client, default)))
 
 
-def _pooled_clients(count: int, *roles: str) -> list[Any]:
+def _pooled_clients(count: int, *roles: str) -> list[Client]:
     """Returns a distinct client with `count` devices for each role."""
     keys = [(role, count) for role in roles]
     with _lock:

@@ -2,29 +2,45 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
 from faketools._errors import UnsupportedJaxError
 from faketools._fakes.layouts import LAYOUTS_WITHOUT_JIT
-from faketools._fakes.lifecycle import Fake, inert
-from faketools._jax.config import global_setting
+from faketools._fakes.lifecycle import Fake, PlainFake, inert
+from faketools._jax.patches.jit_off import explicit_types_kept
+from faketools._jax.patches.settings import updates_ignored
 from faketools._util.arguments import check_booleans
 from faketools._util.shared_patch import SharedPatch
 
 _JIT_OFF: SharedPatch[bool] = SharedPatch(
-    lambda off: global_setting("jax_disable_jit", off)
+    lambda off: updates_ignored("jax_disable_jit", off)
 )
+_EXPLICIT_TYPES: SharedPatch[None] = SharedPatch(lambda _: explicit_types_kept())
 
 
-def fake_jit(enable_patching: bool = True) -> Fake[Fake[Any]]:
+def fake_jit(enable_patching: bool = True) -> PlainFake:
     """Runs jitted functions, `scan`, `cond` and `while_loop` as plain Python.
 
     It reaches functions that were jitted before it was entered, and other threads.
 
     Args:
         enable_patching: If false the fake does nothing; it never turns jit back on.
+
+    Returns:
+        A fake, to use in a `with` block or as a decorator.
+
+    Raises:
+        TypeError: `enable_patching` is not a boolean.
+
+    Example:
+        >>> @jax.jit
+        ... def halve(x):
+        ...     print("x is", x)
+        ...     return x / 2
+        >>> with faketools.fake_jit():
+        ...     y = halve(jnp.array(3.0))
+        x is 3.0
     """
     check_booleans("fake_jit", enable_patching=enable_patching)
     return Fake("fake_jit()", jit_off) if enable_patching else inert("fake_jit(False)")
@@ -33,9 +49,11 @@ def fake_jit(enable_patching: bool = True) -> Fake[Fake[Any]]:
 @contextlib.contextmanager
 def jit_off() -> Iterator[None]:
     with _JIT_OFF.on(True), contextlib.ExitStack() as stack:
-        # A JAX that has moved its layout code should not cost users `fake_jit`.
+        # A JAX that has moved what these mend should not cost users `fake_jit`.
         with contextlib.suppress(UnsupportedJaxError):
             stack.enter_context(LAYOUTS_WITHOUT_JIT.on(None))
+        with contextlib.suppress(UnsupportedJaxError):
+            stack.enter_context(_EXPLICIT_TYPES.on(None))
         if not jax.config.jax_disable_jit:  # Inside `jax.disable_jit(False)`.
             stack.enter_context(jax.disable_jit())
         yield

@@ -7,31 +7,33 @@ import functools
 import inspect
 import threading
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar, cast
 
 from faketools._util.frames import user_location
+from faketools._util.interrupts import interrupts_deferred
 
-_Value = TypeVar("_Value")
-_Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
+_Value = TypeVar("_Value", covariant=True)
+_Decorated = TypeVar("_Decorated", bound=Callable[..., object])
 
 
 @dataclasses.dataclass(eq=False)
 class Activation:
     """One start of a fake that has not been stopped yet."""
 
-    fake: "Fake[Any]"
+    fake: "Fake[object]"
     started_at: str
     thread: int
     undo: contextlib.ExitStack
 
     def stop(self) -> None:
-        with _lock:
-            if self not in _running:
-                return
-            _running.remove(self)
-        self.undo.close()
+        with interrupts_deferred():
+            try:
+                self.undo.close()
+            finally:
+                with _lock, contextlib.suppress(ValueError):
+                    _running.remove(self)
 
 
 _lock = threading.RLock()
@@ -50,12 +52,22 @@ class Fake(Generic[_Value]):
     Use it in a `with` block, as a decorator, or through `start()` and `stop()`. It
     can be reused, nested and shared between threads. The type parameter is what
     `with` and `start()` give; it is the fake itself unless its docs say otherwise.
+
+    Example:
+        >>> four = faketools.fake_devices(4)
+        >>> with four:
+        ...     jax.device_count()
+        4
+        >>> four(jax.device_count)()  # As a decorator.
+        4
+        >>> jax.device_count()
+        1
     """
 
     __module__ = "faketools"
 
     def __init__(
-        self, name: str, activate: Callable[[], AbstractContextManager[Any]]
+        self, name: str, activate: Callable[[], AbstractContextManager[object]]
     ) -> None:
         self._name = name
         self._activate = activate
@@ -66,11 +78,16 @@ class Fake(Generic[_Value]):
     def start(self) -> _Value:
         """Turns the fake on until the matching `stop()`."""
         undo = contextlib.ExitStack()
-        value = undo.enter_context(self._activate())
         activation = Activation(self, user_location(), threading.get_ident(), undo)
-        with _lock:
-            _running.append(activation)
-        return cast(_Value, self if value is None else value)
+        try:
+            with interrupts_deferred():
+                value = undo.enter_context(self._activate())
+                with _lock:
+                    _running.append(activation)
+            return cast(_Value, self if value is None else value)
+        except BaseException:
+            activation.stop()
+            raise
 
     def stop(self) -> None:
         """Undoes the latest `start()`. It does nothing if the fake is not running."""
@@ -90,7 +107,7 @@ class Fake(Generic[_Value]):
         """Runs a function, or each test of a `unittest.TestCase`, under the fake."""
         return cast(_Decorated, self._decorate(decorated))
 
-    def _decorate(self, decorated: Any) -> Any:
+    def _decorate(self, decorated: object) -> object:
         if isinstance(decorated, type):
             if not issubclass(decorated, unittest.TestCase):
                 raise TypeError(
@@ -113,15 +130,17 @@ class Fake(Generic[_Value]):
     def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Keeps the fake on for as long as the body runs, whatever its kind."""
 
-        def plain(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: object, **kwargs: object) -> object:
             with self:
                 return function(*args, **kwargs)
 
-        def generator(*args: Any, **kwargs: Any) -> Any:
+        def generator(
+            *args: object, **kwargs: object
+        ) -> Generator[object, object, object]:
             with self:
                 return (yield from function(*args, **kwargs))
 
-        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        async def coroutine(*args: object, **kwargs: object) -> object:
             with self:
                 return await function(*args, **kwargs)
 
@@ -134,12 +153,16 @@ class Fake(Generic[_Value]):
         return generator if inspect.isgeneratorfunction(function) else plain
 
 
-def inert(name: str) -> "Fake[Any]":
+PlainFake = Fake[Fake[Any]]
+"""A fake whose `with` block gets the fake itself."""
+
+
+def inert(name: str) -> PlainFake:
     """A fake with the whole lifecycle that changes nothing."""
     return Fake(name, contextlib.nullcontext)
 
 
-def combined(name: str, *parts: "Fake[Any]") -> "Fake[Any]":
+def combined(name: str, *parts: Fake[object]) -> PlainFake:
     """One fake that turns on all of `parts`."""
 
     @contextlib.contextmanager

@@ -8,34 +8,37 @@ import abc
 import copy
 import dataclasses
 import functools
-import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, cast, dataclass_transform, overload
 
+from typing_extensions import Format, get_annotations
+
 from faketools._errors import ConstructorError
 from faketools._helpers.dataclass_pytree import fields_of, register, stored
 from faketools._util.arguments import check_booleans
+from faketools._util.signatures import signature_of
 
 _Class = TypeVar("_Class", bound=type)
+_Attributes = Mapping[str, object] | None
 
 
 class Replaceable:
     """Shows type checkers the methods that `dataclass` adds to every class.
 
     Example:
-        @faketools.dataclass(frozen=True)
-        class State(faketools.Replaceable):
-            step: int
-
-        State(step=0).replace(step=1)  # A State, to mypy and pyright too.
+        >>> @faketools.dataclass(frozen=True)
+        ... class State(faketools.Replaceable):
+        ...     step: int
+        >>> State(step=0).replace(step=1)  # A State, to mypy and pyright too.
+        State(step=1)
     """
 
     __module__ = "faketools"
 
     __slots__ = ()
 
-    def replace(self, /, **changes: Any) -> Self:
+    def replace(self, /, **changes: object) -> Self:
         """Constructs a copy with some fields changed; `__post_init__` runs again."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
@@ -45,7 +48,7 @@ class Replaceable:
         return tuple(getattr(self, name) for name in fields_of(cls))
 
     @classmethod
-    def from_tuple(cls, args: Iterable[Any]) -> Self:
+    def from_tuple(cls, args: Iterable[object]) -> Self:
         """Constructs an instance from values in the order of `to_tuple`.
 
         Last values that have defaults can be left out. A tuple with more values
@@ -54,7 +57,7 @@ class Replaceable:
         values, fields = tuple(args), fields_of(cast(type, cls))
         names = list(fields)
         if len(values) > len(names):
-            known = {*names, *inspect.signature(cls.__init__).parameters}
+            known = {*names, *signature_of(cls.__init__).parameters}
             names = [name for name in cls.__dataclass_fields__ if name in known]  # type: ignore[attr-defined]
         if len(values) > len(names):
             raise ConstructorError(
@@ -67,7 +70,7 @@ class Replaceable:
 class _MappingMethods:
     """What `mappable_dataclass` copies into a class."""
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         cls: type = type(self)
         if key not in fields_of(cls):
             raise KeyError(key)
@@ -85,19 +88,19 @@ class _MappingMethods:
     def keys(self) -> Iterable[str]:
         return _items(self).keys()
 
-    def values(self) -> Iterable[Any]:
+    def values(self) -> Iterable[object]:
         return _items(self).values()
 
-    def items(self) -> Iterable[tuple[str, Any]]:
+    def items(self) -> Iterable[tuple[str, object]]:
         return _items(self).items()
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> object:
         return _items(self).get(key, default)
 
     __reversed__ = None
 
 
-def _methods_of(source: type) -> dict[str, Any]:
+def _methods_of(source: type) -> dict[str, object]:
     return {
         name: member
         for name, member in vars(source).items()
@@ -148,7 +151,7 @@ def dataclass(
     frozen: bool = False,
     kw_only: bool = False,
     mappable_dataclass: bool = True,
-) -> Any:
+) -> type | Callable[[type], type]:
     """Makes a dataclass that is a pytree, with `replace`, `to_tuple` and `from_tuple`.
 
     A field with `metadata={"static": True}` is part of the tree's structure and not
@@ -156,9 +159,30 @@ def dataclass(
 
     Args:
         cls: The class. Leave it out to get a decorator.
-        init, repr, eq, order, unsafe_hash, frozen, kw_only: As in `dataclasses`.
+        init: Add `__init__`, as in `dataclasses`.
+        repr: Add `__repr__`.
+        eq: Add `__eq__`.
+        order: Add `__lt__` and the other comparisons.
+        unsafe_hash: Add `__hash__` even if instances can change.
+        frozen: Refuse assignments to fields.
+        kw_only: Make all fields keyword-only.
         mappable_dataclass: Also make it a `Mapping` from field names to values, whose
             constructor takes what `dict` takes and so no positional fields.
+
+    Returns:
+        The same class, or a decorator.
+
+    Raises:
+        TypeError: `cls` is not a class, or an option is not a boolean.
+        ValueError: A field is called `replace`, `to_tuple` or `from_tuple`.
+
+    Example:
+        >>> @faketools.dataclass
+        ... class Point:
+        ...     x: float
+        ...     y: float
+        >>> jax.tree.map(lambda v: 2 * v, Point(x=1, y=2))
+        Point(x=2, y=4)
     """
     options = {
         "init": init,
@@ -181,6 +205,8 @@ def dataclass(
                 "disallowed because `dataclass` adds methods with them. Rename them."
             )
         _add_methods(cls, _COMMON_METHODS)
+        if not hasattr(cls, "__setstate__"):
+            _add_methods(cls, {"__setstate__": _set_state})
         if mappable_dataclass:
             _make_mappable(cls)
         return register_dataclass_type_with_jax_tree_util(cls)
@@ -193,6 +219,24 @@ def mappable_dataclass(cls: _Class) -> _Class:
 
     Its constructor then takes what `dict` takes: keywords, a mapping, or pairs.
     Libraries such as dm-tree need that to rebuild it.
+
+    Args:
+        cls: A class made by `dataclasses.dataclass`.
+
+    Returns:
+        The same class.
+
+    Raises:
+        ValueError: `cls` is not a dataclass.
+
+    Example:
+        >>> import dataclasses
+        >>> @faketools.mappable_dataclass
+        ... @dataclasses.dataclass
+        ... class Size:
+        ...     rows: int
+        >>> dict(Size({"rows": 3}))
+        {'rows': 3}
     """
     _check_is_dataclass("mappable_dataclass", cls)
     _make_mappable(cls)
@@ -203,6 +247,22 @@ def register_dataclass_type_with_jax_tree_util(data_class: _Class) -> _Class:
     """Makes an existing dataclass a pytree, as `dataclass` does, and returns it.
 
     A class that is already a pytree node keeps the rules that it has.
+
+    Args:
+        data_class: A class made by `dataclasses.dataclass`.
+
+    Returns:
+        The same class.
+
+    Raises:
+        ValueError: `data_class` is not a dataclass.
+
+    Example:
+        >>> import dataclasses
+        >>> Pair = dataclasses.make_dataclass("Pair", ["a", "b"])
+        >>> _ = faketools.register_dataclass_type_with_jax_tree_util(Pair)
+        >>> jax.tree.leaves(Pair(1, 2))
+        [1, 2]
     """
     _check_is_dataclass("register_dataclass_type_with_jax_tree_util", data_class)
     _Registration(data_class, register).keep("__faketools_pytree__")
@@ -223,7 +283,7 @@ class _Registration:
     def keep(self, name: str) -> None:
         setattr(self._cls, name, self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Registration, (self._cls, self._enter)
 
 
@@ -236,7 +296,8 @@ def _check_is_dataclass(function: str, cls: object) -> None:
 
 
 def _make_dataclass(cls: type, options: dict[str, bool]) -> None:
-    for name in inspect.get_annotations(cls).keys() & _MAPPING_METHODS.keys():
+    annotations = get_annotations(cls, format=Format.FORWARDREF)
+    for name in annotations.keys() & _MAPPING_METHODS.keys():
         # A field called `values` must not take an inherited method for its default.
         if getattr(cls, name, None) is _MAPPING_METHODS[name]:
             setattr(cls, name, dataclasses.field())
@@ -258,13 +319,28 @@ def _make_dataclass(cls: type, options: dict[str, bool]) -> None:
     dataclasses.dataclass(cls, **{**options, "kw_only": True})
 
 
-def _add_methods(cls: type, methods: Mapping[str, Any]) -> None:
+def _add_methods(cls: type, methods: Mapping[str, object]) -> None:
     """Adds each method that neither `cls` nor a dataclass above it defines."""
     dataclass_bases = [c for c in cls.__mro__ if "__dataclass_fields__" in vars(c)]
     for name, method in methods.items():
-        if not any(name in vars(base) for base in (cls, *dataclass_bases)):
+        found = [vars(c)[name] for c in (cls, *dataclass_bases) if name in vars(c)]
+        # The methods that chex adds to a base know only that base.
+        if all(
+            str(getattr(each, "__module__", "")).startswith("chex.") for each in found
+        ):
             setattr(cls, name, method)
     abc.update_abstractmethods(cls)
+
+
+def _set_state(
+    instance: object, state: _Attributes | tuple[_Attributes, _Attributes]
+) -> None:
+    """Does what pickle would do without it. Code written for chex calls it."""
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        vars(instance).update(attributes)
+    for name, value in (slots or {}).items():
+        object.__setattr__(instance, name, value)
 
 
 def _make_mappable(cls: Any) -> None:
@@ -282,14 +358,14 @@ def _register_mapping(cls: type) -> None:
 def _taking_what_dict_takes(
     init: Callable[..., None], cls: type
 ) -> Callable[..., None]:
-    _, *parameters = inspect.signature(init).parameters.values()
+    _, *parameters = signature_of(init).parameters.values()
     accepted = {each.name for each in parameters}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     # They are among the mapping's items, so `cls(instance)` passes them.
     computed = {name for name, f in fields_of(cls).items() if not f.init} - accepted
 
     @functools.wraps(init)
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, /, *args: object, **kwargs: object) -> None:
         if args:
             kwargs = _as_keywords(cls, args, kwargs)
         if not accepted.issuperset(kwargs):
@@ -305,8 +381,8 @@ def _taking_what_dict_takes(
 
 
 def _as_keywords(
-    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
+    cls: type, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
     first = args[0]
     if len(args) == 1 and not kwargs and isinstance(first, Iterable):
         if isinstance(first, Mapping):
@@ -326,7 +402,7 @@ def _is_named_value(pair: object) -> bool:
     return isinstance(pair, tuple | list) and len(pair) == 2 and type(pair[0]) is str
 
 
-def _items(instance: Any) -> dict[str, Any]:
+def _items(instance: object) -> dict[str, object]:
     cls: type = type(instance)
     values = stored(instance)
     return {name: values[name] for name in fields_of(cls) if name in values}

@@ -10,7 +10,8 @@ import enum
 import functools
 import inspect
 import types
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -24,7 +25,7 @@ _MAPPED = "__faketools_mapped__"
 _BOOKKEEPING = {_MAPPED, "__orig_class__"}
 
 # The names of the children, and the static attributes with their values.
-_Structure = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
+_Structure = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 
 class _Roles(NamedTuple):
@@ -43,7 +44,7 @@ def register(cls: type) -> None:
         )
 
 
-def stored(instance: Any) -> dict[str, Any]:
+def stored(instance: object) -> dict[str, object]:
     """Returns the attributes that `instance` itself holds. Do not change them."""
     attributes = getattr(instance, "__dict__", {})
     cls: type = type(instance)
@@ -54,12 +55,12 @@ def stored(instance: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def fields_of(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+def fields_of(cls: type) -> dict[str, dataclasses.Field[object]]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
 @functools.cache
-def _slots(cls: Any) -> tuple[str, ...]:
+def _slots(cls: type) -> tuple[str, ...]:
     return tuple(
         name
         for name, member in inspect.getmembers_static(cls)
@@ -69,7 +70,7 @@ def _slots(cls: Any) -> tuple[str, ...]:
 
 
 @functools.cache
-def _roles(cls: Any, names: tuple[str, ...]) -> _Roles:
+def _roles(cls: type, names: tuple[str, ...]) -> _Roles:
     fields = fields_of(cls)
     static = {name for name in fields if fields[name].metadata.get("static")}
     derived = {
@@ -92,12 +93,12 @@ def _is_cache(cls: type, name: str) -> bool:
     return hasattr(type(attribute), "__get__") and not inspect.isfunction(attribute)
 
 
-def _flatten(instance: Any) -> tuple[list[Any], _Structure]:
+def _flatten(instance: object) -> tuple[list[object], _Structure]:
     values = stored(instance)
     cls: type = type(instance)
     children, static, derived = _roles(cls, tuple(values))
     if derived:
-        mapped = values.get(_MAPPED, ())
+        mapped = cast(tuple[str, ...], values.get(_MAPPED, ()))
         labels = [name for name in _labels(values, derived) if name not in mapped]
         children = tuple(name for name in children if name not in labels)
         static = (*static, *labels)
@@ -105,27 +106,36 @@ def _flatten(instance: Any) -> tuple[list[Any], _Structure]:
     return [values[name] for name in children], (children, constants)
 
 
-def _flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], _Structure]:
+def _flatten_with_keys(
+    instance: object,
+) -> tuple[list[tuple[jax.tree_util.GetAttrKey, object]], _Structure]:
     children, structure = _flatten(instance)
     keys = map(jax.tree_util.GetAttrKey, structure[0])
     return list(zip(keys, children, strict=True)), structure
 
 
-def _unflatten(cls: Any, structure: _Structure, children: Any) -> Any:
+def _unflatten(cls: type, structure: _Structure, children: Iterable[object]) -> object:
     names, constants = structure
     values = dict(zip(names, children, strict=True))
     derived = _roles(cls, names).derived
     if derived and (mapped := _labels(values, derived)):
         values[_MAPPED] = mapped
     values.update(constants)
-    instance = cls.__new__(cls)
+    instance: object = cls.__new__(cls)  # type: ignore[call-overload]
     for name in _slots(cls):
         if name in values:
             object.__setattr__(instance, name, values.pop(name))
     if values:
-        instance.__dict__.update(values)
+        vars(instance).update({n: values[n] for n in _in_order(cls, tuple(values))})
     return instance
 
 
-def _labels(values: dict[str, Any], names: tuple[str, ...]) -> tuple[str, ...]:
+@functools.cache
+def _in_order(cls: type, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The fields come first and as they are defined, as `__init__` sets them."""
+    fields = fields_of(cls)
+    return *(n for n in fields if n in names), *(n for n in names if n not in fields)
+
+
+def _labels(values: dict[str, object], names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in names if isinstance(values[name], _LABELS))

@@ -15,6 +15,25 @@ def warn_only_n_pos_args_in_future(
     """Wraps `fun` to warn when it gets more than `n` positional arguments.
 
     For a method, `self` is one of them.
+
+    Args:
+        fun: The function to wrap.
+        n: How many positional arguments will stay allowed.
+
+    Returns:
+        A function that gives a `DeprecationWarning` at its caller's line.
+
+    Raises:
+        TypeError: `fun` is not callable, or `n` is not an integer.
+        ValueError: `n` is negative.
+
+    Example:
+        >>> import warnings
+        >>> power = faketools.warn_only_n_pos_args_in_future(pow, n=1)
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = power(2, 3)
+        >>> print(caught[0].message)
+        pow: arguments after the first 1 will become keyword-only. Pass them by name.
     """
     if isinstance(n, bool) or not isinstance(n, int):
         raise TypeError(f"n must be an integer, got {n!r}.")
@@ -28,21 +47,80 @@ def warn_only_n_pos_args_in_future(
 def warn_keyword_args_only_in_future(
     fun: Callable[_Parameters, _Result], *, n: int = 0
 ) -> Callable[_Parameters, _Result]:
-    """Wraps `fun` to warn when it gets any positional argument, or more than `n`."""
+    """Wraps `fun` to warn when it gets any positional argument, or more than `n`.
+
+    Args:
+        fun: The function to wrap.
+        n: How many positional arguments will stay allowed.
+
+    Returns:
+        A function that gives a `DeprecationWarning` at its caller's line.
+
+    Raises:
+        TypeError: `fun` is not callable, or `n` is not an integer.
+        ValueError: `n` is negative.
+
+    Example:
+        >>> import warnings
+        >>> power = faketools.warn_keyword_args_only_in_future(pow)
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = power(2, 3)
+        >>> print(caught[0].message)
+        pow: all arguments will become keyword-only. Pass them by name.
+    """
     return warn_only_n_pos_args_in_future(fun, n)
 
 
 def warn_deprecated_function(
     fun: Callable[_Parameters, _Result], replacement: str | None = None
 ) -> Callable[_Parameters, _Result]:
-    """Wraps `fun` to warn on each call, naming its `replacement` if it has one."""
+    """Wraps `fun` to warn on each call, naming its `replacement` if it has one.
+
+    Args:
+        fun: The function to wrap.
+        replacement: The name of what to use instead.
+
+    Returns:
+        A function that gives a `DeprecationWarning` at its caller's line.
+
+    Raises:
+        TypeError: `fun` is not callable.
+
+    Example:
+        >>> import warnings
+        >>> power = faketools.warn_deprecated_function(pow, "jnp.power")
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = power(2, 3)
+        >>> print(caught[0].message)
+        The function pow is deprecated. Use jnp.power instead.
+    """
     return _warning(fun, _deprecated(_name(fun), replacement))
 
 
 def create_deprecated_function_alias(
     fun: Callable[_Parameters, _Result], new_name: str, deprecated_alias: str
 ) -> Callable[_Parameters, _Result]:
-    """Returns `fun` for export under its old name, with a warning on each call."""
+    """Returns `fun` for export under its old name, with a warning on each call.
+
+    Args:
+        fun: The function to wrap.
+        new_name: Its name now.
+        deprecated_alias: Its old name.
+
+    Returns:
+        A function that gives a `DeprecationWarning` at its caller's line.
+
+    Raises:
+        TypeError: `fun` is not callable.
+
+    Example:
+        >>> import warnings
+        >>> power = faketools.create_deprecated_function_alias(pow, "pow", "power")
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = power(2, 3)
+        >>> print(caught[0].message)
+        The function power is deprecated. Use pow instead.
+    """
     return _warning(fun, _deprecated(deprecated_alias, new_name))
 
 

@@ -7,9 +7,9 @@ Importing JAX for the program would be simpler, but suites set `JAX_ENABLE_X64`,
 import importlib.util
 import sys
 from collections.abc import Callable
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 
 class AfterJaxImport:
@@ -39,7 +39,8 @@ class AfterJaxImport:
             spec.loader = _Loader(spec.loader, self._execute)  # type: ignore[assignment]
         return spec
 
-    def _execute(self, loader: Any, module: Any) -> None:
+    def _execute(self, loader: Loader, module: ModuleType) -> None:
+        assert module.__spec__
         module.__loader__ = module.__spec__.loader = loader
         was_busy, self._busy = self._busy, True
         try:
@@ -52,10 +53,12 @@ class AfterJaxImport:
 
 
 class _Loader:
-    def __init__(self, real: Any, execute: Callable[[Any, ModuleType], None]) -> None:
+    def __init__(
+        self, real: Loader, execute: Callable[[Loader, ModuleType], None]
+    ) -> None:
         self._real, self._execute = real, execute
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
     def exec_module(self, module: ModuleType) -> None:

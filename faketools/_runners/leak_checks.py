@@ -5,7 +5,7 @@ It acts only on the parts of faketools that are loaded, and so never imports JAX
 
 from collections.abc import Collection
 
-from faketools._fakes.lifecycle import Activation, running_fakes as running_fakes
+from faketools._fakes.lifecycle import Activation, running_fakes
 from faketools._util import between_tests
 
 

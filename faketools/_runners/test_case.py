@@ -1,14 +1,15 @@
 """The base class for absl tests."""
 
 import unittest
-from typing import Any
+from typing import Any, NoReturn
 
 from absl.testing import parameterized
 
+from faketools._fakes.lifecycle import running_fakes
 from faketools._runners import leak_checks
 
 
-def _no_variant(*args: Any, **kwargs: Any) -> Any:
+def _no_variant(*args: object, **kwargs: object) -> NoReturn:
     raise RuntimeError(
         "self.variant is not defined here. It exists in the body of a test that is "
         "decorated with @faketools.variants or @faketools.all_variants."
@@ -21,6 +22,16 @@ class TestCase(parameterized.TestCase):
     Trace counters start afresh in each test. A test fails if it leaves a `chexify`
     failure uncollected, or a fake running; the fake is then stopped. None of this
     depends on a subclass calling `super().setUp()`.
+
+    Example:
+        >>> class AbsTest(faketools.TestCase):
+        ...     @faketools.variants(with_jit=True, without_jit=True)
+        ...     def test_abs(self):
+        ...         self.assertEqual(self.variant(abs)(-2), 2)
+        >>> import unittest
+        >>> tests = unittest.TestLoader().loadTestsFromTestCase(AbsTest)
+        >>> tests.run(unittest.TestResult())
+        <unittest.result.TestResult run=2 errors=0 failures=0>
     """
 
     __module__ = "faketools"
@@ -28,7 +39,9 @@ class TestCase(parameterized.TestCase):
     # In a test with `@variants`, wraps a function in the current variant.
     variant: Any = staticmethod(_no_variant)
 
-    def run(self, result: unittest.TestResult | None = None) -> Any:
+    def run(
+        self, result: unittest.TestResult | None = None
+    ) -> unittest.TestResult | None:
         self.__isolate()
         return super().run(result)
 
@@ -43,4 +56,4 @@ class TestCase(parameterized.TestCase):
             # `pytest --pdb` puts tearDown off, so only the plugin can tell a leak.
             self.addCleanup(leak_checks.collect_chexify_failures)
         else:
-            self.addCleanup(leak_checks.finish_test, leak_checks.running_fakes())
+            self.addCleanup(leak_checks.finish_test, running_fakes())

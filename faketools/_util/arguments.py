@@ -1,14 +1,15 @@
 """Checks on the arguments of public functions."""
 
 import operator
-from typing import Any
+from typing import cast
 
 # XLA numbers the CPU devices of process p from 2048 * p.
 MAX_DEVICES = 2048
+MAX_MESH_DEVICES = 65536
 N_CPU_DEVICES_FLAG = "faketools_n_cpu_devices"
 
 
-def check_booleans(function: str, **arguments: Any) -> None:
+def check_booleans(function: str, **arguments: object) -> None:
     """Refuses anything but true or false, such as a decorated function."""
     for name, value in arguments.items():
         if callable(value):
@@ -20,10 +21,10 @@ def check_booleans(function: str, **arguments: Any) -> None:
             raise TypeError(f"{function}: {name} must be True or False, got {value!r}.")
 
 
-def checked_count(function: str, name: str, value: Any, limit: int) -> int:
+def checked_count(function: str, name: str, value: object, limit: int) -> int:
     """Returns `value` as an int, if it is a whole number from 1 to `limit`."""
     try:
-        count = None if isinstance(value, bool) else operator.index(value)
+        count = None if isinstance(value, bool) else operator.index(cast(int, value))
     except TypeError:
         count = None
     if count is None:

@@ -32,7 +32,7 @@ def user_frame(*, skip_libraries: bool = False) -> FrameType:
     With `skip_libraries`, installed packages such as Flax are passed over as well,
     unless the test itself is in one.
     """
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     outside = [frame for frame in frames if package_of(frame) not in _NEVER_THE_USER]
     for frame in outside if skip_libraries else ():
         if package_of(frame) in _TEST_RUNNERS:

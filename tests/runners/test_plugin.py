@@ -349,9 +349,11 @@ def test_an_unrelated_project_sees_nothing_of_it(pytester):
             assert pytestconfig.pluginmanager.has_plugin("faketools")
             assert not {"jax", "numpy", "absl.testing"} & sys.modules.keys()
             assert set(request.fixturenames) == {"request", "pytestconfig"}
-            assert "_import_hook" not in repr(sys.meta_path)
+            assert "after_jax_import" not in repr(sys.meta_path)
     """)
-    result = pytester.runpytest_subprocess("-pno:randomly", "-pno:hypothesispytest")
+    result = pytester.runpytest_subprocess(
+        "-pno:randomly", "-pno:hypothesispytest", "-pno:jaxtyping"
+    )
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("faketools:*")
 
@@ -393,14 +395,14 @@ def test_xdist_in_random_order_with_the_suites_own_environment(pytester):
 def test_fakes_start_when_one_of_our_modules_is_first_to_import_jax():
     run_code("""
         import sys
-        from faketools._runners.run_wide_fakes import Choice, RunFakes
+        from faketools._runners.run_wide_fakes import RunFakes
 
-        RunFakes(Choice(fake_jit=True, fake_pmap=True))
+        RunFakes().choose({"fake_jit": True, "fake_pmap": True})
         assert "jax" not in sys.modules
         from faketools import fake_pmap
 
         jax = sys.modules["jax"]
         assert jax.config.jax_disable_jit
         importers = [*sys.meta_path, jax.__loader__, jax.__spec__.loader]
-        assert "_import_hook" not in repr(importers)
+        assert "after_jax_import" not in repr(importers)
     """)

@@ -3,25 +3,36 @@
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Protocol
 
 import jax
 
+from faketools._jax.cache_scopes import Scope
 from faketools._jax.config import global_setting
-from faketools._jax.patches.patch import patched
+from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.private import member, private
 
+
+class Client(Protocol):
+    """A backend of JAX, as far as faketools uses it."""
+
+    def devices(self) -> list[jax.Device]: ...
+
+
 _thread = threading.local()
+_scopes = weakref.WeakKeyDictionary[Client, Scope]()
 
 
-def make_cpu_client(n_devices: int, **cluster: Any) -> Any:
-    return private("lib", "xla_client").make_cpu_client(
+def make_cpu_client(n_devices: int, **cluster: object) -> Client:
+    client: Client = private("lib", "xla_client").make_cpu_client(
         asynchronous=jax.config.read("jax_cpu_enable_async_dispatch"),
         num_devices=n_devices,
         **cluster,
     )
+    return client
 
 
 def backends_started() -> bool:
@@ -39,7 +50,7 @@ def clear_caches() -> None:
 
 
 @contextlib.contextmanager
-def clients_in_use(cpu: Any, default: Any) -> Iterator[None]:
+def clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
     """Makes `cpu` JAX's CPU backend, and starts no other backend.
 
     `default`, unless it is None, takes the place of an accelerator as the default.
@@ -48,10 +59,13 @@ def clients_in_use(cpu: Any, default: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_forget_devices)
         stack.enter_context(patched("xla_bridge", "_backends", backends))
+        # `clear_backends()` still clears the caches, but these clients stay.
+        stack.enter_context(wrapped("xla_bridge", "_clear_backends", lambda _: None))
+        # A trace may hold the number of devices, and is for these clients alone.
+        stack.enter_context(_scopes.setdefault(cpu, Scope()).opened())
         if default is not None:
             stack.enter_context(patched("xla_bridge", "_default_backend", default))
-            # The default device is part of jit's cache key, so code compiled for
-            # either client stays compiled and never runs on the other.
+            # A default device that the user has set is one of another client's.
             first = default.devices()[0]
             stack.enter_context(global_setting("jax_default_device", first))
             stack.enter_context(_absl_flags_definable())
@@ -66,7 +80,7 @@ def _absl_flags_definable() -> AbstractContextManager[None]:
     owner = type(jax.config)
     define_flags = member(owner, "config_with_absl")
 
-    def without_default_device(config: Any) -> None:
+    def without_default_device(config: object) -> None:
         with jax.default_device(None):
             define_flags(config)
 
@@ -74,7 +88,7 @@ def _absl_flags_definable() -> AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def default_in_this_thread(client: Any) -> Iterator[None]:
+def default_in_this_thread(client: Client) -> Iterator[None]:
     """Hides stand-in accelerators from one thread, which sees `client` instead."""
     before, _thread.default = getattr(_thread, "default", None), client
     try:
@@ -105,12 +119,12 @@ def _default_by_thread() -> Iterator[None]:
         yield
 
 
-def _get_backend(platform: Any = None) -> Any:
+def _get_backend(platform: str | Client | None = None) -> object:
     default = getattr(_thread, "default", None)
     return private("xla_bridge", "_get_backend_uncached")(
         platform or default or private("xla_bridge", "_default_backend")
     )
 
 
-def _local_devices(*args: Any, **kwargs: Any) -> Any:
+def _local_devices(*args: object, **kwargs: object) -> object:
     return private("xla_bridge", "local_devices").__wrapped__(*args, **kwargs)

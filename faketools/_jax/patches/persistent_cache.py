@@ -3,11 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+
+import jax
 
 from faketools._jax.cache_scopes import Scope
-from faketools._jax.config import global_setting
 from faketools._jax.patches.patch import patched
+from faketools._jax.patches.settings import pinned
 from faketools._jax.private import private
 from faketools._util.shared_patch import SharedPatch
 
@@ -36,13 +37,15 @@ def cache_redirected(
     real_read = private("compiler", "_cache_read")
     real_hash = private("cache_key", "_hash_serialized_compile_options")
 
-    def read(name: str, *args: Any, **kwargs: Any) -> Any:
+    def read(name: str, *args: object, **kwargs: object) -> object:
         # JAX's event for a miss would leave out the programs that it cannot store.
         executable, seconds = real_read(name, *args, **kwargs)
         on_lookup(name, executable is not None)
         return executable, seconds
 
-    def hash_options(hasher: Any, options: Any, strip_device_assignment: bool) -> Any:
+    def hash_options(
+        hasher: object, options: object, strip_device_assignment: bool
+    ) -> object:
         del strip_device_assignment  # True on GPU; the fake is the same everywhere.
         return real_hash(hasher, options, share_across_devices)
 
@@ -51,7 +54,7 @@ def cache_redirected(
         for name, value in _UNOPENED.items():
             stack.enter_context(patched("compilation_cache", name, value))
         for name, value in settings.items():
-            stack.enter_context(global_setting(name, value))
+            stack.enter_context(pinned(name, value))
         stack.enter_context(patched("compiler", "_cache_read", read))
         stack.enter_context(
             patched("cache_key", "_hash_serialized_compile_options", hash_options)
@@ -63,7 +66,7 @@ def cache_redirected(
 def _keys_withheld(_: object) -> Iterator[None]:
     real_key = private("compiler", "_get_cache_key")
 
-    def key(*args: Any, **kwargs: Any) -> Any:
+    def key(*args: object, **kwargs: object) -> object:
         if threading.get_ident() in _BYPASSING_THREADS.settings():
             return None
         return real_key(*args, **kwargs)
@@ -75,7 +78,7 @@ def _keys_withheld(_: object) -> Iterator[None]:
 _BYPASSING_THREADS: SharedPatch[int] = SharedPatch(_keys_withheld)
 
 
-def compile_without_cache(lowered: Any) -> Any:
+def compile_without_cache(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """Compiles a `Lowered` anew: what was loaded, or has run, may not serialize."""
     with (
         _BYPASSING_THREADS.on(threading.get_ident()),

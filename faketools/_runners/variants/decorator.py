@@ -22,6 +22,7 @@ from faketools._runners.variants.modes import (
 )
 from faketools._util import between_tests
 from faketools._util.arguments import check_booleans
+from faketools._util.signatures import signature_of
 
 _Test = Callable[..., Any]
 _PREFIX = unittest.TestLoader.testMethodPrefix
@@ -30,7 +31,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def variants(
-    test_method: Any = None,
+    test_method: object = None,
     with_jit: bool = False,
     without_jit: bool = False,
     with_device: bool = False,
@@ -42,11 +43,6 @@ def variants(
     The test wraps the function that it checks in `self.variant`, or in its argument
     `variant`. docs/variants.md lists the options that this takes.
 
-    Example:
-        @faketools.variants(with_jit=True, without_jit=True)
-        def test_double(variant):
-            assert variant(lambda x: 2 * x)(3) == 6
-
     Args:
         test_method: The test. Leave it out to get a decorator.
         with_jit: The function is jitted.
@@ -54,6 +50,21 @@ def variants(
         with_device: Its arguments are put on a device first.
         without_device: Its arguments are fetched to the host first.
         with_pmap: It runs on several replicas, even on a machine with one device.
+
+    Returns:
+        The test with its variants, or a decorator.
+
+    Raises:
+        TypeError: What is decorated is not a test function, or is a generator.
+        ValueError: No variant is chosen. This comes when the test is loaded or run.
+
+    Example:
+        >>> @faketools.variants(with_jit=True, without_jit=True)
+        ... def test_double(variant):
+        ...     print(variant, variant(lambda x: 2 * x)(3))
+        >>> test_double()
+        with_jit 6
+        without_jit 6
     """
     arguments = {
         "with_jit": with_jit,
@@ -70,21 +81,47 @@ def variants(
 
 
 def all_variants(
-    test_method: Any = None,
+    test_method: object = None,
     with_jit: bool = True,
     without_jit: bool = True,
     with_device: bool = True,
     without_device: bool = True,
     with_pmap: bool = True,
 ) -> Any:
-    """`variants` with every variant on unless it is switched off."""
+    """`variants` with every variant on unless it is turned off.
+
+    Args:
+        test_method: The test. Leave it out to get a decorator.
+        with_jit: The function is jitted.
+        without_jit: It is called as it is.
+        with_device: Its arguments are put on a device first.
+        without_device: Its arguments are fetched to the host first.
+        with_pmap: It runs on several replicas, even on a machine with one device.
+
+    Returns:
+        The test with its variants, or a decorator.
+
+    Raises:
+        TypeError: What is decorated is not a test function, or is a generator.
+
+    Example:
+        >>> @faketools.all_variants(with_pmap=False)
+        ... def test_abs(variant):
+        ...     assert variant(abs)(-1) == 1
+        ...     print(variant)
+        >>> test_abs()
+        with_jit
+        without_jit
+        with_device
+        without_device
+    """
     return variants(
         test_method, with_jit, without_jit, with_device, without_device, with_pmap
     )
 
 
 def params_product(
-    *params_lists: Iterable[Sequence[Any]], named: bool = False
+    *params_lists: Iterable[Sequence[object]], named: bool = False
 ) -> list[tuple[Any, ...]]:
     """Returns each way to pick one tuple from every list, joined into one tuple.
 
@@ -92,6 +129,17 @@ def params_product(
         *params_lists: Lists of tuples of arguments.
         named: Each tuple starts with a name, as for `named_parameters`. The names
             are joined with underscores.
+
+    Returns:
+        The cases, for absl's `parameters` or `named_parameters`.
+
+    Raises:
+        TypeError: A case is not a tuple, or has no name though `named` is set.
+
+    Example:
+        >>> sizes, types = [("small", 2), ("large", 9)], [("int", int)]
+        >>> faketools.params_product(sizes, types, named=True)
+        [('small_int', 2, <class 'int'>), ('large_int', 9, <class 'int'>)]
     """
     check_booleans("params_product", named=named)
     lists = [list(each) for each in params_lists]
@@ -106,10 +154,10 @@ def params_product(
                 f"params_product: a named case starts with its name, got {case!r}."
             )
 
-    def joined(cases: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+    def joined(cases: Sequence[Sequence[object]]) -> tuple[object, ...]:
         if not named:
             return tuple(itertools.chain(*cases))
-        name = "_".join(case[0] for case in cases)
+        name = "_".join(str(case[0]) for case in cases)
         return name, *itertools.chain(*(case[1:] for case in cases))
 
     return [joined(cases) for cases in itertools.product(*lists)]
@@ -130,12 +178,12 @@ class _FunctionLike:
     Unlike an async function, it can act as soon as it is called.
     """
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
             return getattr(vars(self).get("__wrapped__"), name)
         raise AttributeError(f"A test with variants has no attribute {name!r}.")
 
-    def __get__(self: Any, instance: object, owner: type | None = None) -> Any:
+    def __get__(self: _Test, instance: object, owner: type | None = None) -> _Test:
         return self if instance is None else types.MethodType(self, instance)
 
 
@@ -145,7 +193,7 @@ class _AsyncTest(_FunctionLike):
     def __init__(self, call: _Test) -> None:
         self._call = call
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._call(*args, **kwargs)
 
 
@@ -161,32 +209,33 @@ class _VariedTest(_FunctionLike):
     __slots__ = ("_mark", "_test_method", "testcases")
     testcases: list[Variant]
     _test_method: Any
-    _mark: Any
+    _mark: object
 
-    def __init__(self, test: Any, chosen: list[ChexVariantType]) -> None:
-        outer: dict[str, Any] = {}
+    def __init__(self, test: object, chosen: list[ChexVariantType]) -> None:
+        outer: dict[str, object] = {}
         if isinstance(test, _VariedTest):
             chosen = [*(variant.type for variant in test.testcases), *chosen]
             test, outer = test._test_method, test._attributes()
         self._test_method = list(test) if isinstance(test, Iterator) else test
         self.testcases = [Variant(each) for each in dict.fromkeys(chosen)]
         first = _checked(self._cases())
-        if not chosen:
-            raise ValueError(
-                f"No variants selected for {getattr(first, '__name__', first)}. "
-                "Choose some, as in @variants(with_jit=True), or use @all_variants."
-            )
         functools.update_wrapper(self, first, updated=())
         if first is test:
             vars(self).update(getattr(test, "__dict__", {}), __wrapped__=test)
         vars(self).update(outer)
-        self.__signature__ = _with_variant(inspect.signature(first))
+        if not getattr(self, "__name__", "").startswith(_PREFIX):
+            self._chosen()  # No runner would come to report that there are none.
+        self.__signature__ = _with_variant(signature_of(first), required=bool(chosen))
         self._mark = None
-        if pytest := sys.modules.get("pytest"):
+        # pytest would skip a test that is parametrized by nothing.
+        if chosen and (pytest := sys.modules.get("pytest")):
             self._mark = pytest.mark.parametrize(
                 "variant", self.testcases, ids=repr
             ).mark
-            self.pytestmark: list[Any] = [*getattr(self, "pytestmark", ()), self._mark]
+            self.pytestmark: list[object] = [
+                *getattr(self, "pytestmark", ()),
+                self._mark,
+            ]
 
     def __set_name__(self, owner: type, name: str) -> None:
         needs_unrolling = issubclass(owner, unittest.TestCase) or isinstance(
@@ -200,9 +249,9 @@ class _VariedTest(_FunctionLike):
                     new += "_"
                 setattr(owner, new, test)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Test]:
         seen: collections.Counter[str] = collections.Counter()
-        for case, variant in itertools.product(self._cases(), self.testcases):
+        for case, variant in itertools.product(self._cases(), self._chosen()):
             test = self._single(case, variant)
             stem = getattr(case, "__name__", "")
             params = _ADDRESS.sub("", getattr(case, "__x_params_repr__", ""))
@@ -215,14 +264,24 @@ class _VariedTest(_FunctionLike):
             test.__x_params_repr__ = "" if test.__x_use_name__ else suffix.strip("_")
             yield test
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
-        chosen = self.testcases
-        if isinstance(kwargs.get("variant"), Variant):
-            chosen = [kwargs.pop("variant")]
+        chosen = self._chosen()
+        if isinstance(given := kwargs.get("variant"), Variant):
+            chosen = [given]
+            del kwargs["variant"]
         return _run(list(itertools.product(self._cases(), chosen)), args, kwargs)
 
-    def _cases(self) -> list[Any]:
+    def _chosen(self) -> list[Variant]:
+        """There may be none at first, since a decorator above can add more."""
+        if not self.testcases:
+            raise ValueError(
+                f"No variants selected for {getattr(self, '__name__', self)}. "
+                "Choose some, as in @variants(with_jit=True), or use @all_variants."
+            )
+        return self.testcases
+
+    def _cases(self) -> list[_Test]:
         test = self._test_method
         return list(test) if isinstance(test, Iterable) else [test]
 
@@ -239,7 +298,7 @@ class _VariedTest(_FunctionLike):
         return attributes
 
     def _single(self, case: _Test, variant: Variant) -> Any:
-        def plain(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
             return _run([(case, variant)], args, kwargs)
 
@@ -247,7 +306,7 @@ class _VariedTest(_FunctionLike):
         test: Any = functools.wraps(case)(_AsyncTest(plain) if is_async else plain)
         attributes = self._attributes()
         if case is not self._test_method:  # absl has bound all but `self`.
-            test.__signature__ = inspect.signature(case, follow_wrapped=False)
+            test.__signature__ = signature_of(case, follow_wrapped=False)
             marks = attributes.get("pytestmark", [])
             attributes["pytestmark"] = [*getattr(case, "pytestmark", ()), *marks]
         vars(test).update(attributes)
@@ -265,7 +324,7 @@ def _has_name_of_its_own(test: _Test) -> bool:
     return in_class_body and getattr(test, "__name__", "").startswith(_PREFIX)
 
 
-def _checked(cases: list[Any]) -> Any:
+def _checked(cases: list[_Test]) -> _Test:
     """Returns the first test, if all can be run."""
     if not cases:
         raise ValueError("variants was given an empty collection of tests.")
@@ -285,9 +344,11 @@ def _checked(cases: list[Any]) -> Any:
     return cases[0]
 
 
-def _with_variant(signature: inspect.Signature) -> inspect.Signature:
+def _with_variant(signature: inspect.Signature, required: bool) -> inspect.Signature:
     """pytest parametrizes only what a function requires."""
     others = [each for each in signature.parameters.values() if each.name != "variant"]
+    if not required:
+        return signature.replace(parameters=others)
     own = signature.parameters.get("variant")
     if own is not None and own.default is own.empty:
         return signature
@@ -296,8 +357,10 @@ def _with_variant(signature: inspect.Signature) -> inspect.Signature:
 
 
 def _run(
-    runs: list[tuple[_Test, Variant]], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+    runs: list[tuple[_Test, Variant]],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> object:
     __tracebackhide__ = True
     several = len(runs) > 1
 
@@ -320,7 +383,7 @@ def _run(
     return result
 
 
-def _check_awaited(coroutine: Coroutine[Any, Any, None]) -> None:
+def _check_awaited(coroutine: Coroutine[object, object, None]) -> None:
     if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
         coroutine.close()
         raise RuntimeError(
@@ -355,12 +418,12 @@ def _running(
     test: _Test,
     variant: Variant,
     args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    kwargs: dict[str, object],
     one_of_several: bool,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, object]]:
     """Hands `variant` to one run of `test`, and yields the keywords for its call."""
     __tracebackhide__ = True
-    names = list(inspect.signature(test).parameters)
+    names = list(signature_of(test).parameters)
     in_test_case = bool(args) and isinstance(args[0], unittest.TestCase)
     if in_test_case or (args and names[:1] in (["self"], ["cls"])):
         args[0].variant = variant

@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -14,16 +13,30 @@ import numpy as np
 from faketools._fakes.devices import fake_devices
 from faketools._fakes.pmap import PMAP_MODE, fake_pmap
 from faketools._jax.arrays import uncommitted_copy
+from faketools._replace_chex import obey_chex_flags
 from faketools._util.arguments import MAX_DEVICES, check_booleans, checked_count
+from faketools._util.signatures import signature_of
 
 # How many replicas `with_pmap` runs on a machine with one device.
 DEFAULT_REPLICAS = 4
 
-_Function = Callable[..., Any]
+_Function = Callable[..., object]
+_Item = TypeVar("_Item", int, str)
+# The position or the name of each static argument, with its type and its value.
+_Untouched = tuple[tuple[int | str, type, object], ...]
 
 
 class ChexVariantType(enum.Enum):
-    """Which variant a test is running, as `self.variant.type` gives it."""
+    """Which variant a test is running, as `self.variant.type` gives it.
+
+    Example:
+        >>> @faketools.variants(with_jit=True)
+        ... def test_it(variant):
+        ...     variant(abs)(1)
+        ...     print(variant.type is faketools.ChexVariantType.WITH_JIT)
+        >>> test_it()
+        True
+    """
 
     __module__ = "faketools"
 
@@ -43,18 +56,18 @@ class _Options:
 
     static_argnums: int | Iterable[int] | None = None
     static_argnames: str | Iterable[str] | None = None
-    device: Any = None
+    device: jax.Device | None = None
     backend: str | None = None
     ignore_argnums: int | Iterable[int] = ()
     broadcast_args_to_devices: bool = True
     reduce_fn: str | _Function | None = "first_device_output"
     n_devices: int | None = None
     axis_name: Hashable = "i"
-    devices: Sequence[Any] | None = None
-    in_axes: Any = 0
+    devices: Sequence[jax.Device] | None = None
+    in_axes: object = 0
     static_broadcasted_argnums: int | Iterable[int] = ()
 
-    def one_device(self) -> Any:
+    def one_device(self) -> jax.Device | None:
         if self.device is not None and self.backend is not None:
             raise ValueError("variant: give `device` or `backend`, not both.")
         if self.backend is None:
@@ -76,7 +89,7 @@ class Variant:
         return self.type.name.lower()
 
     def __call__(
-        self, fn: _Function | None = None, static_argnums: Any = None, **options: Any
+        self, fn: _Function | None = None, static_argnums: object = None, **options: Any
     ) -> Any:
         self.used = True
         if unknown := sorted(options.keys() - _OPTION_NAMES):
@@ -94,6 +107,7 @@ class Variant:
     @contextlib.contextmanager
     def machine(self) -> Iterator[None]:
         """Gives a pmap test several CPU devices, so that it can count and use them."""
+        obey_chex_flags(self.type is ChexVariantType.WITH_PMAP, jax.device_count)
         with contextlib.ExitStack() as stack:
             if (
                 self.type is ChexVariantType.WITH_PMAP
@@ -112,7 +126,9 @@ class _Static:
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, fn: _Function, options: _Options, also: Any = ()) -> "_Static":
+    def of(
+        cls, fn: _Function, options: _Options, also: int | Iterable[int] = ()
+    ) -> "_Static":
         """As in jit, numbers alone or names alone cover both ways to pass them."""
         numbers = (*_as_tuple(options.static_argnums), *_as_tuple(also))
         names = _as_tuple(options.static_argnames)
@@ -128,11 +144,11 @@ class _Static:
         return cls(numbers, names)
 
     def split(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
+        self, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[_Untouched, tuple[object, ...], dict[str, object]]:
         """Returns the static arguments, and the call with None in their places."""
         places = {i % len(args) for i in self.numbers if -len(args) <= i < len(args)}
-        static: list[tuple[Any, Any]] = [(i, args[i]) for i in sorted(places)]
+        static: list[tuple[int | str, object]] = [(i, args[i]) for i in sorted(places)]
         static += [(name, kwargs[name]) for name in self.names if name in kwargs]
         return (
             # With the types, a cache tells 1 from 1.0 and True.
@@ -143,8 +159,8 @@ class _Static:
 
 
 def _call(
-    fn: _Function, static: Iterable[Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+    fn: _Function, static: _Untouched, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     """Calls `fn` on the parts that `_Static.split` made."""
     args, kwargs = list(args), dict(kwargs)
     for key, _, value in static:
@@ -155,16 +171,17 @@ def _call(
     return fn(*args, **kwargs)
 
 
-def _as_tuple(values: Any) -> tuple[Any, ...]:
+def _as_tuple(values: _Item | Iterable[_Item] | None) -> tuple[_Item, ...]:
     if values is None:
         return ()
-    is_one = isinstance(values, str) or not isinstance(values, Iterable)
-    return (values,) if is_one else tuple(values)
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return (cast(_Item, values),)
+    return tuple(values)
 
 
 def _positional_or_keyword(fn: _Function) -> dict[int, str]:
     try:
-        parameters = inspect.signature(fn).parameters.values()
+        parameters = signature_of(fn).parameters.values()
     except (TypeError, ValueError):  # Some builtins have no signature.
         return {}
     return {
@@ -176,7 +193,7 @@ def _positional_or_keyword(fn: _Function) -> dict[int, str]:
 
 def _with_leaves_moved(fn: _Function, move: _Function, static: _Static) -> _Function:
     @functools.wraps(fn, updated=())
-    def moved(*args: Any, **kwargs: Any) -> Any:
+    def moved(*args: object, **kwargs: object) -> object:
         untouched, args, kwargs = static.split(args, kwargs)
         # One by one, since a tree of all keywords would sort them.
         kwargs = {name: jax.tree.map(move, value) for name, value in kwargs.items()}
@@ -185,7 +202,7 @@ def _with_leaves_moved(fn: _Function, move: _Function, static: _Static) -> _Func
     return moved
 
 
-def _put(leaf: Any, device: Any) -> Any:
+def _put(leaf: object, device: jax.Device | None) -> object:
     try:
         jax.typeof(leaf)
     except TypeError:  # A string, say.
@@ -217,7 +234,7 @@ def _with_device(fn: _Function, options: _Options) -> _Function:
 
 
 def _without_device(fn: _Function, options: _Options) -> _Function:
-    def fetch(leaf: Any) -> Any:
+    def fetch(leaf: object) -> object:
         return jax.device_get(leaf) if isinstance(leaf, jax.Array) else leaf
 
     return _with_leaves_moved(fn, fetch, _Static.of(fn, options))
@@ -230,13 +247,18 @@ def _with_pmap(fn: _Function, options: _Options) -> _Function:
 
     # A broadcast argument is an unmapped one, so the first gives pmap its size.
     @functools.wraps(fn, assigned=("__name__",), updated=())
-    def replica(_: Any, untouched: Any, args: Any, kwargs: Any) -> Any:
+    def replica(
+        _: object,
+        untouched: _Untouched,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:
         return _call(fn, untouched, args, kwargs)
 
     del replica.__wrapped__
 
     @functools.cache
-    def pmapped(devices: tuple[Any, ...] | None) -> Any:
+    def pmapped(devices: tuple[jax.Device, ...] | None) -> _Function:
         return jax.pmap(
             replica,
             options.axis_name,
@@ -247,7 +269,7 @@ def _with_pmap(fn: _Function, options: _Options) -> _Function:
         )
 
     @functools.wraps(fn, updated=())
-    def on_replicas(*args: Any, **kwargs: Any) -> Any:
+    def on_replicas(*args: object, **kwargs: object) -> object:
         untouched, args, kwargs = static.split(args, kwargs)
         count, devices = _replicas(options, _mapped_sizes(axes, (args, kwargs)))
         with fake_pmap(devices is None and PMAP_MODE.current() is None):
@@ -257,7 +279,7 @@ def _with_pmap(fn: _Function, options: _Options) -> _Function:
     return on_replicas
 
 
-def _argument_axes(options: _Options) -> tuple[Any, Any]:
+def _argument_axes(options: _Options) -> tuple[object, object]:
     """Returns `in_axes` for the positional arguments and for the keywords."""
     broadcast, axes = options.broadcast_args_to_devices, options.in_axes
     check_booleans("variant", broadcast_args_to_devices=broadcast)
@@ -271,10 +293,10 @@ def _argument_axes(options: _Options) -> tuple[Any, Any]:
     return None, None
 
 
-def _mapped_sizes(axes: Any, arguments: Any) -> set[int]:
+def _mapped_sizes(axes: object, arguments: object) -> set[int]:
     sizes = set()
 
-    def note(axis: int | None, subtree: Any) -> None:
+    def note(axis: int | None, subtree: object) -> None:
         for shape in map(np.shape, jax.tree.leaves(subtree)):
             if axis is not None and -len(shape) <= axis < len(shape):
                 sizes.add(shape[axis])
@@ -283,7 +305,9 @@ def _mapped_sizes(axes: Any, arguments: Any) -> set[int]:
     return sizes
 
 
-def _replicas(options: _Options, sizes: set[int]) -> tuple[int, tuple[Any, ...] | None]:
+def _replicas(
+    options: _Options, sizes: set[int]
+) -> tuple[int, tuple[jax.Device, ...] | None]:
     """Returns how many replicas to run, and their devices if there are enough."""
     chosen = options.devices is not None
     devices = tuple(
@@ -326,7 +350,7 @@ def _reducer(reduce_fn: object) -> _Function:
     )
 
 
-def _of_first_replica(leaf: Any) -> Any:
+def _of_first_replica(leaf: jax.Array) -> jax.Array:
     if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", False):
         return leaf[0]
     # Uncommitted, it combines with any other array of the test, as under jit.
