@@ -13,6 +13,7 @@ from faketools._jax.private import private, private_module
 from faketools._jax.types import Jaxpr as Jaxpr
 
 Flags = Sequence[bool]
+Atom = core.Var | core.Literal
 
 
 def _partial_eval(name: str) -> Any:
@@ -160,8 +161,21 @@ def without_refs(jaxpr: Jaxpr) -> Jaxpr:
     """Rewrites the references that `jaxpr` makes for itself into plain values."""
     internal = private("core", "InternalMutableArrayEffect")
     if any(isinstance(effect, internal) for effect in jaxpr.effects):
-        jaxpr = private("state.discharge", "discharge_state")(jaxpr)
+        return discharged(jaxpr)
     return jaxpr
+
+
+def discharged(jaxpr: Jaxpr) -> Jaxpr:
+    """Takes values for references, and returns their last values after the outputs."""
+    result: Jaxpr = private("state.discharge", "discharge_state")(jaxpr)
+    return result
+
+
+def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:
+    """Returns a jaxpr that takes `jaxpr.consts` before its other inputs."""
+    if not jaxpr.consts:
+        return jaxpr
+    return closed(_partial_eval("convert_constvars_jaxpr")(jaxpr.jaxpr))
 
 
 def ready_to_run(jaxpr: Jaxpr) -> Jaxpr:

@@ -12,19 +12,28 @@ from jax.sharding import AbstractMesh, AxisType
 from faketools._jax.arrays import uncommitted_copy
 from faketools._jax.private import private, private_module
 from faketools._jax.tracing import outside_traces
+from faketools._jax.types import Equation
 
 _Result = TypeVar("_Result")
 
 # These only change a value's type or placement.
 CASTS = frozenset(
     {
+        "all_gather_done",
+        "all_to_all_done",
         "layout_constraint",
         "mesh_cast",
+        "pbroadcast_done",
+        "ppermute_done",
         "preduced",
+        "psum_done",
         "pvary",
+        "reduce_scatter_done",
         "reduced_vary_cast",
         "reduced_vary_cast_p",
+        "relayout",
         "reshard",
+        "shard_alike",
         "sharding_constraint",
         "vary_unreduced_cast",
         "vary_unreduced_cast_p",
@@ -106,6 +115,7 @@ class Outside:
 
 def retyped(aval: Any, shape: tuple[int, ...], mesh: AbstractMesh | None = None) -> Any:
     """Returns `aval` with another shape, and on `mesh` or on none."""
+    aval = getattr(aval, "inner_aval", aval)  # A future is held as its result.
     sharding = mesh and jax.NamedSharding(mesh, jax.P(*[None] * len(shape)))
     return jax.core.ShapedArray(shape, aval.dtype, aval.weak_type, sharding=sharding)
 
@@ -143,10 +153,28 @@ def ppermute_axes(
 
 def without_shardings(params: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a primitive's parameters for use under `no_mesh`."""
-    return {
-        name: None if isinstance(value, jax.NamedSharding) else value
-        for name, value in params.items()
-    }
+    return {name: _without_sharding(value) for name, value in params.items()}
+
+
+def _without_sharding(param: object) -> object:
+    if isinstance(param, jax.NamedSharding):
+        return None
+    if type(param) is tuple and param and type(param[0]) is jax.core.ShapedArray:
+        return tuple(retyped(aval, aval.shape) for aval in param)
+    return param
+
+
+def entered(shard_map: Equation) -> AbstractMesh:
+    """Returns the mesh that the body of a `shard_map` equation sees."""
+    manual = dict.fromkeys(shard_map.params["newly_manual_axes"], AxisType.Manual)
+    mesh: AbstractMesh = shard_map.params["mesh"].abstract_mesh
+    return mesh.update_axis_types(manual)
+
+
+def sharding_in_type(aval: object) -> jax.NamedSharding | None:
+    """Returns the sharding over Explicit axes. Tokens and the like have none."""
+    inner = getattr(aval, "inner_aval", aval)
+    return inner.sharding if isinstance(inner, jax.core.ShapedArray) else None
 
 
 def placed(aval: Any, sharding: jax.NamedSharding) -> Any:

@@ -13,6 +13,7 @@ CALLS = frozenset(
         "checkpoint",
         "closed_call",
         "composite",
+        "compute_on",
         "custom_jvp_call",
         "custom_linear_solve",
         "custom_partitioning",
@@ -22,9 +23,13 @@ CALLS = frozenset(
         "jit",
         "linear_call",
         "remat2",
+        "remat_opt",
+        "run_state",
         "xla_metadata_call",
     }
 )
+# Besides `meshes.CASTS`, these return each operand's value as it is.
+UNCHANGED = frozenset({"device_put", "optimization_barrier"})
 # Each replica must call these itself, though their operands may be shared.
 _NOT_PURE = frozenset({"pure_callback", "rng_uniform"})
 
@@ -43,6 +48,8 @@ def called_jaxpr(name: str, params: Any, operands: list[Any]) -> tuple[Any, list
         own = operands[start : start + counts.solve]
         return params["jaxprs"].solve, own + operands[sum(counts) :]
     (jaxpr,) = jaxprs.inner_jaxprs(params)
+    if name == "run_state":
+        return jaxprs.discharged(jaxpr), operands
     return jaxpr, operands
 
 

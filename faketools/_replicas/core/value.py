@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from faketools._jax import meshes
+from faketools._jax import jaxprs, meshes
 from faketools._util.prng_keys import is_key
 
 
@@ -17,6 +17,7 @@ class Value(NamedTuple):
     array: Any
     # Whether axis 0 is the replica. If not, all replicas share `array`.
     stacked: bool = False
+    axes = ()
 
     def per_replica(self, size: int) -> Any:
         return self.array if self.stacked else lax.broadcast(self.array, (size,))
@@ -30,6 +31,8 @@ class Value(NamedTuple):
 
 
 def zeros(aval: Any) -> Any:
+    if jaxprs.is_token(aval):
+        return lax.create_token()
     aval = meshes.retyped(aval, aval.shape)
     if not is_key(aval):
         return ad.zeros_like_aval(aval)

@@ -1,167 +1,140 @@
-"""`cond`, `while` and `scan` for the interpreter in `stacked.py`."""
+"""`cond`, `while` and `scan` on stacked values.
+
+Where replicas part ways, all of them compute every branch or turn that any of them
+needs, and each keeps only its own results.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from faketools._jax import jaxprs
-from faketools._replicas.core.collectives import Params
+from faketools._jax.types import Equation, Jaxpr
 from faketools._replicas.core.primitives import branch_for_platform
-from faketools._replicas.core.value import Value, zeros
-
-if TYPE_CHECKING:
-    from faketools._replicas.stacked.interpreter import Interpreter
-
-
-class _MoreAreStacked(Exception):
-    def __init__(self, stacked: list[bool]) -> None:
-        self.stacked = stacked
+from faketools._replicas.core.value import zeros
+from faketools._replicas.stacked import variation
+from faketools._replicas.stacked.replicas import Replicas
+from faketools._replicas.stacked.values import Axis, Stacked, mapped
 
 
 class _Carry:
-    """Values that keep one form, stacked or shared, across turns or branches."""
+    """Values that keep the same axes across turns or branches."""
 
-    def __init__(self, stacked: Sequence[bool], size: int) -> None:
-        self._stacked, self._size = list(stacked), size
+    def __init__(self, axes: Sequence[tuple[Axis, ...]]) -> None:
+        self._axes = axes
 
-    def pack(self, values: Sequence[Value]) -> list[Any]:
-        pairs = list(zip(values, self._stacked, strict=True))
-        needed = [value.stacked or stacked for value, stacked in pairs]
-        if needed != self._stacked:
-            raise _MoreAreStacked(needed)
-        return [v.per_replica(self._size) if s else v.array for v, s in pairs]
+    def pack(self, values: Sequence[Stacked]) -> list[jax.Array]:
+        pairs = list(zip(values, self._axes, strict=True))
+        assert all(a.whole in axes for value, axes in pairs for a in value.axes)
+        return [value.over(axes) for value, axes in pairs]
 
-    def unpack(self, arrays: Sequence[Any]) -> list[Value]:
-        return [Value(*pair) for pair in zip(arrays, self._stacked, strict=True)]
+    def unpack(self, arrays: Sequence[jax.Array]) -> list[Stacked]:
+        return [Stacked(*pair) for pair in zip(arrays, self._axes, strict=True)]
 
 
-def _settle(
-    stacked: Sequence[bool], size: int, attempt: Callable[[_Carry], list[Value]]
-) -> list[Value]:
-    """Traces `attempt` until its carry holds everything that turns out to differ."""
-    while True:
-        try:
-            return attempt(_Carry(stacked, size))
-        except _MoreAreStacked as more:
-            stacked = more.stacked
-
-
-def _where(mask: Any, chosen: Value, other: Value) -> Value:
+def _where(mask: Stacked, chosen: Stacked, other: Stacked) -> Stacked:
+    """Selects by replica and, if a vmap gave `mask` dimensions, by leading index."""
     if jaxprs.is_token(jax.typeof(chosen.array)):
         return chosen
-    new, old = chosen.per_replica(len(mask)), other.per_replica(len(mask))
-    spread = lax.broadcast_in_dim(mask, new.shape, (0,))
-    return Value(lax.select(spread, new, old), True)
+
+    def select(mask: jax.Array, new: jax.Array, old: jax.Array) -> list[jax.Array]:
+        spread = lax.broadcast_in_dim(mask, jnp.shape(new), range(jnp.ndim(mask)))
+        return [lax.select(spread, new, old)]
+
+    return mapped(select, [mask, chosen, other])[0]
 
 
-def _among_active(replicas: "Interpreter", mask: Any) -> Any:
-    return mask if replicas.active is None else mask & replicas.active
-
-
-def _cond(replicas: "Interpreter", params: Params, args: list[Value]) -> list[Value]:
+def _cond(replicas: Replicas, equation: Equation, args: list[Stacked]) -> list[Stacked]:
     index, *operands = args
-    branches = params["branches"]
-    if (branch := branch_for_platform(params, replicas.platform)) is not None:
+    branch = branch_for_platform(equation.params, replicas.platform)
+    if branch is not None:
         return replicas.run(branch, operands)
-    if index.stacked:
-        return _diverging_cond(replicas, branches, index.array, operands)
+    branches = equation.params["branches"]
+    carry = _Carry(variation.result_axes(replicas.grid, equation, args))
 
-    def attempt(results: _Carry) -> list[Value]:
-        def take(branch: Any) -> list[Any]:
-            return results.pack(replicas.run(branch, operands))
+    def take(branch: Jaxpr) -> list[jax.Array]:
+        return carry.pack(replicas.run(branch, operands))
 
+    if not index.axes:
         takers = [functools.partial(take, branch) for branch in branches]
-        return results.unpack(lax.switch(index.array, takers))
+        return carry.unpack(lax.switch(index.array, takers))
 
-    return _settle([False] * len(branches[0].out_avals), replicas.size, attempt)
-
-
-def _diverging_cond(
-    replicas: "Interpreter", branches: Sequence[Any], index: Any, operands: list[Value]
-) -> list[Value]:
-    def take(branch: Any, mask: Any, so_far: list[Any]) -> list[Any]:
+    def merge(branch: Jaxpr, mask: Stacked, so_far: list[jax.Array]) -> list[jax.Array]:
         taken = replicas.only(mask).run(branch, operands)
-        return [
-            _where(mask, new, Value(old, True)).array
-            for new, old in zip(taken, so_far, strict=True)
-        ]
+        pairs = zip(taken, carry.unpack(so_far), strict=True)
+        return carry.pack([_where(mask, *pair) for pair in pairs])
 
-    results = [
-        Value(zeros(aval)).per_replica(replicas.size) for aval in branches[0].out_avals
-    ]
+    results = carry.pack([Stacked(zeros(v.aval)) for v in equation.outvars])
     for number, branch in enumerate(branches):
-        mask = _among_active(replicas, index == number)
-        taker = functools.partial(take, branch, mask)
-        results = lax.cond(jnp.any(mask), taker, lambda so_far: so_far, results)
-    return [Value(result, True) for result in results]
+        mask = index._replace(array=index.array == number)
+        needed = jnp.any(replicas.among_active(mask).array)
+        merger = functools.partial(merge, branch, mask)
+        results = lax.cond(needed, merger, lambda so_far: so_far, results)
+    return carry.unpack(results)
 
 
-def _while(replicas: "Interpreter", params: Params, args: list[Value]) -> list[Value]:
+def _while(
+    replicas: Replicas, equation: Equation, args: list[Stacked]
+) -> list[Stacked]:
+    params = equation.params
     test_constants, body_constants, start = jaxprs.split_while_operands(params, args)
+    carry = _Carry(variation.result_axes(replicas.grid, equation, args))
 
-    def with_test(running: "Interpreter", state: list[Value]) -> list[Value]:
-        return running.run(params["cond_jaxpr"], test_constants + state) + state
+    def with_test(running: Replicas, state: list[Stacked]) -> list[Stacked]:
+        return state + running.run(params["cond_jaxpr"], test_constants + state)
 
-    first = with_test(replicas, start)
+    def by_replica(test: Stacked) -> Stacked:
+        """Under an inner vmap, a replica goes on until all its examples are done."""
+        examples = range(len(test.axes), jnp.ndim(test.array))
+        return test._replace(array=jnp.any(test.array, tuple(examples)))
 
-    def attempt(carry: _Carry) -> list[Value]:
-        def any_goes_on(arrays: list[Any]) -> Any:
-            goes_on = carry.unpack(arrays)[0]
-            if goes_on.stacked:
-                return jnp.any(_among_active(replicas, goes_on.array))
-            return goes_on.array
-
-        def turn(arrays: list[Any]) -> list[Any]:
-            goes_on, *state = before = carry.unpack(arrays)
-            running = replicas
-            if goes_on.stacked:
-                running = replicas.only(_among_active(replicas, goes_on.array))
-            state = running.run(params["body_jaxpr"], body_constants + state)
-            after = with_test(running, state)
-            if goes_on.stacked:
-                pairs = zip(after, before, strict=True)
-                after = [_where(running.active, *pair) for pair in pairs]
-            return carry.pack(after)
-
-        return carry.unpack(lax.while_loop(any_goes_on, turn, carry.pack(first)))[1:]
-
-    return _settle([value.stacked for value in first], replicas.size, attempt)
-
-
-def _scan(replicas: "Interpreter", params: Params, args: list[Value]) -> list[Value]:
-    constants, start, scanned = jaxprs.split_scan_operands(params, args)
-
-    def turns_first(value: Value) -> Any:
-        return jnp.swapaxes(value.array, 0, 1) if value.stacked else value.array
-
-    def attempt(carry: _Carry) -> list[Value]:
-        stacked_outputs: list[bool] = []
-
-        def turn(arrays: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-            own = [Value(row, x.stacked) for row, x in zip(rows, scanned, strict=True)]
-            results = replicas.run(
-                params["jaxpr"], constants + carry.unpack(arrays) + own
-            )
-            outputs = results[len(start) :]
-            stacked_outputs[:] = [output.stacked for output in outputs]
-            return carry.pack(results[: len(start)]), [y.array for y in outputs]
-
-        last, outputs = lax.scan(
-            turn,
-            carry.pack(start),
-            [turns_first(value) for value in scanned],
-            **{option: params[option] for option in ("length", "reverse", "unroll")},
+    def any_goes_on(arrays: list[jax.Array]) -> jax.Array:
+        return jnp.any(
+            replicas.among_active(by_replica(carry.unpack(arrays)[-1])).array
         )
-        return carry.unpack(last) + [
-            Value(turns_first(Value(*pair)), pair[1])
-            for pair in zip(outputs, stacked_outputs, strict=True)
-        ]
 
-    return _settle([value.stacked for value in start], replicas.size, attempt)
+    def turn(arrays: list[jax.Array]) -> list[jax.Array]:
+        *state, test = before = carry.unpack(arrays)
+        running = replicas.only(by_replica(test)) if test.axes else replicas
+        state = running.run(params["body_jaxpr"], body_constants + state)
+        if not jnp.ndim(test.array):
+            return carry.pack(with_test(running, state))
+        state = [_where(test, *pair) for pair in zip(state, before[:-1], strict=True)]
+        *_, next_test = with_test(running, state)
+        return carry.pack([*state, _where(test, next_test, test)])
+
+    first = carry.pack(with_test(replicas, start))
+    return carry.unpack(lax.while_loop(any_goes_on, turn, first))[:-1]
+
+
+def _scan(replicas: Replicas, equation: Equation, args: list[Stacked]) -> list[Stacked]:
+    params = equation.params
+    constants, start, scanned = jaxprs.split_scan_operands(params, args)
+    carry = _Carry(variation.result_axes(replicas.grid, equation, args)[: len(start)])
+    output_axes: list[tuple[Axis, ...]] = []
+
+    def turn(
+        arrays: list[jax.Array], rows: list[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        own = [Stacked(row, x.axes) for row, x in zip(rows, scanned, strict=True)]
+        results = replicas.run(params["jaxpr"], constants + carry.unpack(arrays) + own)
+        outputs = results[len(start) :]
+        output_axes[:] = [output.axes for output in outputs]
+        return carry.pack(results[: len(start)]), [y.array for y in outputs]
+
+    last, outputs = lax.scan(
+        turn,
+        carry.pack(start),
+        [jnp.moveaxis(x.array, len(x.axes), 0) for x in scanned],
+        **{option: params[option] for option in ("length", "reverse", "unroll")},
+    )
+    return carry.unpack(last) + [
+        Stacked(jnp.moveaxis(output, 0, len(axes)), axes)
+        for output, axes in zip(outputs, output_axes, strict=True)
+    ]
 
 
 RULES = {"cond": _cond, "while": _while, "scan": _scan}

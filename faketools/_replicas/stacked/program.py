@@ -25,6 +25,7 @@ from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.primitives import ordered_effects_error
 from faketools._replicas.core.value import Value
 from faketools._replicas.stacked.interpreter import Interpreter
+from faketools._replicas.stacked.values import Stacked, axes_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,8 +130,8 @@ def _lower(context: Any, *operands: Any, program: Program) -> Any:
     def run(*args: Any) -> list[Any]:
         with program.grid.inside():
             jaxpr = jaxprs.ready_to_run(program.jaxpr)
-        values = [Value(*pair) for pair in zip(args, program.in_stacked, strict=True)]
         interpreter = Interpreter(program.grid, platform)
+        axes = axes_of(program.grid.mesh, program.grid.sizes)
         with (
             jax.disable_jit(False),
             jax.debug_key_reuse(False),
@@ -138,9 +139,13 @@ def _lower(context: Any, *operands: Any, program: Program) -> Any:
             jax.named_scope(SCOPE),
         ):
             lax.iota(jnp.int32, 1)  # Unused; it marks even a body with no instruction.
+            values = [
+                Stacked.of_rows(arg, axes) if stacked else Stacked(arg)
+                for arg, stacked in zip(args, program.in_stacked, strict=True)
+            ]
             results = interpreter.run(jaxpr, values)
             return [
-                result.per_replica(program.grid.size) if stacked else result.of_first()
+                result.rows(axes) if stacked else result.first()
                 for result, stacked in zip(results, program.out_stacked, strict=True)
             ]
 
@@ -278,7 +283,7 @@ def _seed(cotangent: Value, aval: Any, grid: Grid) -> Value:
         return cotangent
     # Outside, each copy of an invariant value has a part; inside, each has the whole.
     total = collectives.in_groups(
-        collectives.PSUM, cotangent.array, {"axes": ()}, grid.groups(copies, None)
+        collectives.PSUM, [cotangent.array], {"axes": ()}, grid.groups(copies, None)
     )
     return Value(total, True)
 
