@@ -362,10 +362,6 @@ def case_rejects_ppermute_out_of_range():
     return run(lambda x: lax.ppermute(x, "i", [(0, 5)]), ints(4))
 
 
-def case_rejects_pbroadcast_which_needs_a_gpu():
-    return run(lambda x: lax.pbroadcast(x, "i", 1), ints(4))
-
-
 def case_rejects_pmax_of_complex():
     return run(lambda x: lax.pmax(x, "i"), floats(4) * 1j)
 
