@@ -67,10 +67,10 @@ def run(
         # So that it runs its pmap variants, as faketools does on one device.
         xla_flags.append("--xla_force_host_platform_device_count=4")
     else:
-        plugins += ["-p", "faketools.pytest_plugin"]
+        plugins += ["-p", "faketools.pytest_plugin", "--replace-chex"]
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "run.json")
-        request = {"library": library, "per_file": selection.per_file, "only": only}
+        request = {"per_file": selection.per_file, "only": only}
         exchange.write_text(json.dumps(request))
         environment = {
             "CHEX_SUITE_RUN": str(exchange),

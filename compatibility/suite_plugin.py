@@ -1,4 +1,4 @@
-"""The pytest plugin of one run: it aliases chex, picks tests and records outcomes.
+"""The pytest plugin of one run: it picks tests and records outcomes.
 
 `run_suites.py` describes the run in a JSON file, and reads the result from it.
 """
@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,11 +17,6 @@ _FILE = Path(os.environ["CHEX_SUITE_RUN"])
 _run = json.loads(_FILE.read_text())
 _collected: list[str] = []
 _outcomes: dict[str, str] = {}
-
-if _run["library"] == "faketools":
-    import faketools
-
-    sys.modules["chex"] = faketools
 
 
 def _name(node_id: str) -> str:

@@ -175,6 +175,7 @@ if TYPE_CHECKING:
         fake_pmap_and_jit as fake_pmap_and_jit,
     )
     from faketools._fakes.pod import fake_pod as fake_pod
+    from faketools._fakes.precision import fake_precision as fake_precision
     from faketools._helpers.dataclass import (
         Replaceable as Replaceable,
         dataclass as dataclass,

@@ -124,7 +124,13 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             vars(module)["__getattr__"] = _submodule
             return
         names = [n for n in _package.__all__ if re.fullmatch(_MODULES[part], n)]
-        vars(module).update({name: getattr(_package, name) for name in names})
+
+        def load(name: str) -> object:
+            if name not in names:
+                raise AttributeError(f"module {module.__name__!r} has no {name!r}")
+            return getattr(_package, name)
+
+        vars(module).update(__all__=names, __getattr__=load)
         if part in ("fake", "variants"):
             vars(module)["FLAGS"] = flags.FLAGS
         if part == "fake":

@@ -1,10 +1,13 @@
 """The suite starts from one CPU device, as on a laptop."""
 
+import importlib.util
 import os
 import signal
 
+import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # Compiling is most of the suite's time, and its programs are too small to gain
@@ -23,4 +26,29 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+COMPILER_OF_EXTRA = {"tpu": "libtpu", "gpu": "jax_cuda13_plugin"}
+
 pytest_plugins = ["shared_fixtures"]
+
+
+def has_extra(name):
+    return importlib.util.find_spec(COMPILER_OF_EXTRA[name]) is not None
+
+
+def pytest_collection_modifyitems(items):
+    for name in COMPILER_OF_EXTRA:
+        if not has_extra(name):
+            skip = pytest.mark.skip(f"Needs the [{name}] extra.")
+            for item in items:
+                if item.get_closest_marker(name):
+                    item.add_marker(skip)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if missing := [f"[{name}]" for name in COMPILER_OF_EXTRA if not has_extra(name)]:
+        terminalreporter.line(
+            f"Left out: tests that need {' or '.join(missing)}. "
+            "scripts/test-pods runs them."
+        )
+    if config.option.markexpr == "not slow":
+        terminalreporter.line("Left out: slow tests. scripts/test --all runs them.")

@@ -9,12 +9,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def run_python(*arguments, env=None, cwd=None, timeout=300, check=True):
+def run_python(*arguments, env=None, cwd=None, timeout=300, check=True, input=None):
     """Runs this interpreter; with `check`, a failure shows the child's output."""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, **(env or {})},
         cwd=cwd,
+        input=input,
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -45,7 +45,19 @@ def test_shown_output_must_match():
     assert not matches("a ... d\n", "a b c e")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def cases(paths):
+    """What runs on a pod needs the TPU's compiler."""
+    on_a_pod = re.compile(r"^```python\n(?:(?!```).)*fake_pod\(", re.M | re.S)
+
+    def marks(path):
+        text = path.read_text()
+        found = on_a_pod.search(text) if path.suffix == ".md" else "fake_pod(" in text
+        return [pytest.mark.tpu] if found else []
+
+    return [pytest.param(path, id=path.name, marks=marks(path)) for path in paths]
+
+
+@pytest.mark.parametrize("page", cases(PAGES))
 def test_page(page, tmp_path):
     blocks = {}
     for code, shown in BLOCK.findall(page.read_text()):
@@ -68,15 +80,14 @@ def test_page(page, tmp_path):
         run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
+@pytest.mark.parametrize("script", cases(SCRIPTS))
 def test_example_script(script):
     assert run_python(script).stdout
 
 
 @pytest.mark.parametrize(
     "suite",
-    [path for path in EXAMPLES if path.name.startswith("test_")],
-    ids=lambda suite: suite.name,
+    cases(path for path in EXAMPLES if path.name.startswith("test_")),
 )
 def test_example_suite(suite):
     # No configuration file: a user's project does not have this one's.

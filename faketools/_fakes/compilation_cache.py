@@ -70,6 +70,10 @@ class CompilationCache:
             f"missed={self.missed})"
         )
 
+    def __getstate__(self) -> dict[str, object]:
+        # Only a running cache needs its scope, whose class a pickle must not name.
+        return {k: v for k, v in vars(self).items() if not isinstance(v, Scope)}
+
     def _record(self, name: str, found: bool) -> None:
         (self._loaded if found else self._compiled).append(name)
 

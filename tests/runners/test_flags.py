@@ -113,3 +113,47 @@ def test_flags_that_a_program_parses_from_its_own_list():
 def test_flags_are_off_by_default_and_listed_under_our_module(name):
     assert not flags.FLAGS[f"faketools_{name}"].default
     assert f"faketools_{name}" in flags.FLAGS.module_help("faketools._flags")
+
+
+def test_flagsaver_undoes_what_it_parsed():
+    with flagsaver.as_parsed(faketools_fake_jit="true"):
+        with flagsaver.as_parsed(faketools_fake_devices="3"):
+            assert len(running_fakes()) == 2
+        assert [repr(each.fake) for each in running_fakes()] == ["fake_jit()"]
+    assert not running_fakes()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_flagfile_that_is_a_pipe_is_left_for_absl(nested, tmp_path):
+    program = """if True:
+        import faketools
+        from absl import app, flags
+        steps = flags.DEFINE_integer("steps", 1, "")
+        app.run(lambda _: print(steps.value))
+    """
+    option = "--flagfile=/dev/stdin"
+    if nested:
+        (tmp_path / "outer").write_text(f"# A comment.\n{option}\n")
+        option = f"--flagfile={tmp_path / 'outer'}"
+    assert run_python("-c", program, option, input="--steps=7\n").stdout == "7\n"
+
+
+def test_the_runner_takes_options_before_the_script(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text("import jax, sys; print(jax.device_count(), sys.argv[1:])")
+    result = run_python("-m", "faketools", "--fake-devices=3", path, "--lockstep", "-h")
+    assert result.stdout == "3 ['--lockstep', '-h']\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--fake-devices=2", "--fake-mesh=2"], "each provide JAX's devices"),
+        (["--fake-mesh=0"], "from 1 to 65536"),
+        (["--read-as=0"], "needs --fake-pod"),
+        (["--slices=2"], "needs --fake-pod or --fake-mesh"),
+    ],
+)
+def test_the_runner_refuses_what_it_cannot_honour(options, message):
+    result = run_python("-m", "faketools", *options, __file__, check=False)
+    assert result.returncode == 2 and message in result.stderr

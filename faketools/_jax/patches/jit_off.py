@@ -1,11 +1,12 @@
 """Mends what JAX gets wrong on Explicit meshes and layouts when jit is off."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
 
-from faketools._jax.patches.patch import wrapped
+from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.private import private_module
 
 
@@ -15,7 +16,8 @@ def explicit_types_kept() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(wrapped("lax.lax", "full", _full))
         if relayout := getattr(private_module("pjit"), "relayout_p", None):
-            stack.enter_context(wrapped(relayout, "impl", _relayout))
+            bind = functools.partial(_relayout, relayout.bind)
+            stack.enter_context(patched(relayout, "bind", bind))
         yield
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -134,9 +135,16 @@ class _Static:
         names = _as_tuple(options.static_argnames)
         if not (numbers or names):
             return cls((), ())
+        signature = _signature(fn)
+        like_fn = functools.partial(fn)  # jit would evaluate the annotations of `fn`.
+        vars(like_fn)["__signature__"] = signature
         # Refuses an argument that `fn` does not have.
-        jax.jit(fn, static_argnums=numbers, static_argnames=names)
-        either_way = _positional_or_keyword(fn)
+        jax.jit(like_fn, static_argnums=numbers, static_argnames=names)
+        either_way = {
+            i: each.name
+            for i, each in enumerate(signature.parameters.values() if signature else ())
+            if each.kind is each.POSITIONAL_OR_KEYWORD
+        }
         if options.static_argnames is None:
             names = tuple(either_way[i] for i in numbers if i in either_way)
         elif options.static_argnums is None:
@@ -179,16 +187,11 @@ def _as_tuple(values: _Item | Iterable[_Item] | None) -> tuple[_Item, ...]:
     return tuple(values)
 
 
-def _positional_or_keyword(fn: _Function) -> dict[int, str]:
+def _signature(fn: _Function) -> inspect.Signature | None:
     try:
-        parameters = signature_of(fn).parameters.values()
+        return signature_of(fn)
     except (TypeError, ValueError):  # Some builtins have no signature.
-        return {}
-    return {
-        i: each.name
-        for i, each in enumerate(parameters)
-        if each.kind is each.POSITIONAL_OR_KEYWORD
-    }
+        return None
 
 
 def _with_leaves_moved(fn: _Function, move: _Function, static: _Static) -> _Function:

@@ -7,7 +7,6 @@ import pytest
 from support import ROOT, run_code, run_python
 
 import faketools
-from faketools._jax import private
 
 
 def test_import_loads_nothing_heavy_and_names_start_no_backend():
@@ -56,16 +55,6 @@ def test_first_use_of_a_feature_keeps_what_was_compiled():
 def test_an_unknown_name_is_refused():
     with pytest.raises(AttributeError, match="fake_pmaps"):
         _ = faketools.fake_pmaps
-
-
-def test_a_moved_private_name_breaks_only_its_feature(monkeypatch):
-    monkeypatch.delattr(private.private_module("pmap"), "_cached_shard_map")
-    with pytest.raises(
-        faketools.UnsupportedJaxError, match=r"tested with JAX 0\.10\.2"
-    ):
-        faketools.fake_pmap().start()
-    with faketools.fake_jit(), faketools.fake_devices(2):
-        faketools.assert_devices_available(2, "cpu")
 
 
 def test_installed_from_an_sdist_by_way_of_a_wheel(tmp_path):

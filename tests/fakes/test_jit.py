@@ -1,0 +1,49 @@
+"""With jit off, code on an Explicit mesh gives the values and types that jit gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+from jax.experimental import layout
+
+import faketools
+
+X = np.random.default_rng(0).uniform(0.1, 0.9, (4, 4)).astype("f")
+FUNCTIONS = {
+    "log_softmax": nn.log_softmax,
+    "softmax": nn.softmax,
+    "logsumexp": lambda x: nn.logsumexp(x, -1),
+    "maximum": lambda x: jnp.maximum(x, 0.5) + jnp.minimum(0.3, x),
+    "clip": lambda x: jnp.clip(x, 0.2, 0.7) + lax.clamp(0.2, x, 0.7),
+    "activations": lambda x: nn.relu(x) + nn.gelu(x) + nn.elu(x) + nn.softplus(x),
+    "powers": lambda x: x**x + 2.0**x + x**2.5 + abs(x),
+    "where": lambda x: jnp.where(x > 0.5, x, 0.0) + jnp.full_like(x, 2.0),
+    "full_of_a_tracer": lambda x: jnp.full_like(lax.stop_gradient(x), x.sum()) * x,
+    "statistics": lambda x: nn.standardize(x) * x.max(-1, keepdims=True),
+    "cumulative": lambda x: lax.cummax(x, 1) + jnp.cumsum(x, 1),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_on_an_explicit_mesh(name, four_devices):
+    def loss(x):
+        return (FUNCTIONS[name](x) ** 2).sum()
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+        x = jax.device_put(X, jax.P("d"))
+        real = jax.jit(jax.grad(loss))(x)
+        with faketools.fake_jit():
+            got = jax.jit(jax.grad(loss))(x)
+    assert jax.typeof(got) == jax.typeof(real)
+    np.testing.assert_allclose(got, real, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(layout, "explicit_layout"), reason="Needs a newer JAX.")
+def test_explicit_layout():
+    in_layouts = (layout.Layout((1, 0)),)
+    step = jax.jit(layout.explicit_layout(jnp.sin, in_layouts=in_layouts))
+    gradient = jax.grad(lambda x: step(x).sum())
+    with faketools.fake_jit():
+        np.testing.assert_allclose(step(X), np.sin(X), rtol=1e-6)
+        np.testing.assert_allclose(gradient(X), np.cos(X), rtol=1e-6)
