@@ -1,0 +1,16 @@
+"""Runs programs for a mesh of any size on one CPU device.
+
+The model. A fake mesh has its own CPU client. That client's one real device is device
+0, and the others are stand-ins: Python objects that JAX's meshes and shardings accept
+and that XLA never sees (`devices.py`). An array on stand-ins is one buffer with the
+whole value, and the sharding that it would have (`array.py`, `placement.py`).
+
+JAX traces, differentiates, checks and lowers a program as it would for real devices,
+so types and errors are its own. Beside that lowering we make a *folded* one, which
+computes every shard on one device, and compile that instead (`programs.py`). The
+shardings that the compiler would choose on Auto axes come from running its propagation
+pass on the real lowering (`propagation.py`).
+
+Non-goals: the partitioned program and so its collectives, memory and speed; more than
+one process; and copies of an array that differ, of which only the first is kept.
+"""

@@ -1,0 +1,90 @@
+"""Turns all of the patches on together, and says what they leave unknown."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from faketools._jax import unknowns
+from faketools._jax.patches.mesh import array, devices, executables, lowering, placement
+from faketools._jax.private import private
+from faketools._jax.unknowns import Aspect
+from faketools._util.shared_patch import SharedPatch
+
+
+@contextlib.contextmanager
+def _apply(fold: lowering.Fold) -> Iterator[None]:
+    _register(fold)
+    with (
+        devices.stand_ins_listed(),
+        placement.placement_on_stand_ins(),
+        lowering.lowering_folded(fold),
+        executables.executables_folded(),
+    ):
+        yield
+
+
+# They change nothing for the devices of any other client.
+PATCHES: SharedPatch[lowering.Fold] = SharedPatch(_apply)
+
+
+@functools.cache
+def _register(fold: lowering.Fold) -> None:
+    array.register_array_type(functools.partial(_keep_usable, fold))
+    # An array on stand-ins may be moved to real devices at any later time.
+    handlers = private("interpreters.pxla", "shard_arg_handlers")
+    handlers[array.MeshArray] = placement.shard_buffers
+    unknowns.register(_why_unknown)
+
+
+_outlived: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+
+
+def _keep_usable(fold: lowering.Fold, used: array.MeshArray) -> None:
+    """An array that is used after its fake has ended has the patches while it lives."""
+    if len(PATCHES.settings()) <= len(_outlived) and id(used) not in _outlived:
+        _outlived[id(used)] = used
+        undo = contextlib.ExitStack()
+        undo.enter_context(PATCHES.on(fold))
+        weakref.finalize(used, undo.close)
+
+
+def _why_unknown(subject: object, aspect: Aspect) -> str | None:
+    if aspect is Aspect.COMPILED:
+        return _RUNS_ON_ONE_DEVICE if _is_folded(subject) else None
+    found = array.mesh_array_in(subject)
+    if found is None:
+        return None
+    if (
+        aspect in (Aspect.COPIES, Aspect.VALUES)
+        and Aspect.COPIES in found.label.unknown
+    ):
+        return array.COPIES_WERE_FOLDED
+    if aspect is Aspect.SHARDING and aspect in found.label.unknown:
+        return _SHARDING_WAS_GUESSED
+    return None
+
+
+_RUNS_ON_ONE_DEVICE = (
+    "fake_mesh compiles for one device, so the program has no collectives and not the "
+    "memory use of real devices. Use fake_devices or fake_pod"
+)
+_SHARDING_WAS_GUESSED = (
+    "the compiler chooses this sharding on Auto axes, and fake_mesh can follow it only "
+    "with the Shardy partitioner. Use fake_devices or fake_pod"
+)
+
+
+def _is_folded(program: Any) -> bool:
+    if isinstance(program, jax.stages.Compiled):
+        executable = getattr(program._executable, "xla_executable", None)
+        return (
+            type(executable) is executables.FoldedExecutable
+            and executable.program is not None
+        )
+    if isinstance(program, jax.stages.Lowered):
+        return lowering.program_of(program._lowering.stablehlo()) is not None
+    return False

@@ -1,0 +1,223 @@
+"""Lowers a program twice: as JAX would for real devices, and folded onto one."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+
+from faketools._jax import meshes
+from faketools._jax.patches.mesh.array import Axes
+from faketools._jax.patches.mesh.devices import is_adopted
+from faketools._jax.patches.patch import wrapped
+from faketools._jax.private import private, private_module
+from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
+
+_MLIR = "interpreters.mlir"
+# JAX cannot lower these for a CPU. The engine runs them, so a placeholder will do.
+_NOT_FOR_CPUS = ("pbroadcast_p", "pbroadcast_start_p", "precv_p", "psend_p")
+
+# Options of a lowering with an entry for each value, and what an added value gets.
+_FOR_EACH_ARGUMENT = {
+    "arg_names": "",
+    "arg_shardings": None,
+    "donated_args": False,
+    "in_layouts": None,
+    "input_output_aliases": None,
+    "replicated_args": False,
+}
+_FOR_EACH_RESULT = {
+    "out_layouts": None,
+    "propagated_out_mem_kinds": None,
+    "result_names": "",
+    "result_shardings": None,
+}
+
+
+class Spread(NamedTuple):
+    """A value of which devices may hold different copies, or different parts."""
+
+    axes: Axes
+    # The whole value for each coordinate on `axes`. Of keys, it has their data.
+    by_device: jax.Array
+
+
+class Results(NamedTuple):
+    wholes: list[jax.Array]
+    # By index of result. The flag says whether devices differ in fact.
+    spreads: dict[int, tuple[Spread, jax.Array]]
+
+
+# Applies a jaxpr to whole arrays, some of which (by index) are spread.
+Fold = Callable[[Jaxpr, Sequence[jax.Array], dict[int, Spread]], Results]
+# Which arguments are spread, by index, and over what.
+SpreadArguments = tuple[tuple[int, Axes], ...]
+
+
+class Folded(NamedTuple):
+    """What is compiled in place of a program.
+
+    After the program's arguments it takes `by_device` of those that are spread. After
+    its results it gives `by_device` and the flag of each in `spread_results`.
+    """
+
+    lowered: Any
+    spread_results: dict[int, Axes]
+    extra_avals: Sequence[Aval]
+
+
+class Program(NamedTuple):
+    folded: Folded
+    # Folds again for spread arguments. It gives None if JAX has dropped the jaxpr.
+    refold: Callable[[SpreadArguments], Folded | None]
+    # Whether real devices would choose shardings with Shardy, as we do.
+    uses_shardy: bool
+
+
+_programs: weakref.WeakKeyDictionary[object, Program] = weakref.WeakKeyDictionary()
+
+
+def program_of(module: object) -> Program | None:
+    """Takes the MLIR module that real devices would get."""
+    return _programs.get(module)
+
+
+def lowering_folded(fold: Fold) -> contextlib.AbstractContextManager[None]:
+    return wrapped(_MLIR, "lower_jaxpr_to_module", functools.partial(_lower, fold))
+
+
+def _lower(
+    fold: Fold, original: Callable[..., Any], name: str, jaxpr: Jaxpr, **options: Any
+) -> object:
+    parameters = options["lowering_parameters"]
+    has_primitive = private("dispatch", "jaxpr_has_primitive")
+    if not (
+        is_adopted(options["backend"])
+        and tuple(options["platforms"]) == ("cpu",)
+        and not parameters.for_export
+        and (
+            options.get("num_partitions", 1) > 1
+            or has_primitive(jaxpr.jaxpr, "shard_map")
+        )
+    ):
+        return original(name, jaxpr, **options)
+    with _shardy_on() as was_on:
+        for_mesh = {**options, "lowering_parameters": _with_placeholders(parameters)}
+        real = original(name, jaxpr, **for_mesh)
+    # JAX keeps the module while the jaxpr lives, so the reverse would keep both.
+    weak_jaxpr = weakref.ref(jaxpr)
+
+    def fold_for(spread: SpreadArguments) -> Folded | None:
+        if (source := weak_jaxpr()) is None:
+            return None
+        on_one, spread_results = _trace(fold, source, options, spread)
+        with meshes.no_mesh(), warnings.catch_warnings():
+            # The real lowering has said which donations real devices could not use.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            lowered = original(name, on_one, **_for_one_device(on_one, options))
+        extra = on_one.out_avals[len(source.out_avals) :]
+        return Folded(lowered, spread_results, extra)
+
+    folded = cast(Folded, fold_for(()))
+    _programs[real.module] = Program(folded, fold_for, was_on)
+    return folded.lowered._replace(module=real.module)
+
+
+@contextlib.contextmanager
+def _shardy_on() -> Iterator[bool]:
+    if getattr(jax.config, "jax_use_shardy_partitioner", True):
+        yield True
+        return
+    with private("config", "use_shardy_partitioner")(True):
+        yield False
+
+
+def _with_placeholders(parameters: Any) -> object:
+    parallel = private_module("lax.parallel")
+    rules = [(getattr(parallel, p, None), _placeholder) for p in _NOT_FOR_CPUS]
+    return dataclasses.replace(
+        parameters,
+        override_lowering_rules=(*(parameters.override_lowering_rules or ()), *rules),
+    )
+
+
+def _placeholder(context: LoweringRuleContext, *operands: object, **_: object) -> Any:
+    to_type = functools.partial(
+        private(_MLIR, "aval_to_ir_type"), context.module_context
+    )
+    if context.tokens_in.effects():
+        context.set_tokens_out(context.tokens_in)
+    return private(_MLIR, "custom_call")(
+        str(context.primitive),
+        result_types=[to_type(aval) for aval in context.avals_out],
+        operands=operands,
+    ).results
+
+
+def _trace(
+    fold: Fold, jaxpr: Jaxpr, options: dict[str, Any], spread: SpreadArguments
+) -> tuple[Jaxpr, dict[int, Axes]]:
+    avals = [_without_mesh(aval) for aval in options["in_avals"]]
+    # Hoisted constants come first. They stay arguments, though they are not read.
+    first, count = options["num_const_args"], len(avals)
+    for index, axes in spread:
+        data = private("core", "physical_aval")(avals[index])
+        avals.append(meshes.retyped(data, (*(axis[2] for axis in axes), *data.shape)))
+    spread_results = {}
+
+    def on_one_device(*args: jax.Array) -> list[jax.Array]:
+        pairs = zip(spread, args[count:], strict=True)
+        spreads = {i - first: Spread(axes, by_device) for (i, axes), by_device in pairs}
+        wholes, results = fold(jaxpr, args[first:count], spreads)
+        for index, ((axes, by_device), differs) in results.items():
+            spread_results[index] = axes
+            wholes += [by_device, differs]
+        return wholes
+
+    debug_info = jaxpr.jaxpr.debug_info.with_unknown_names()
+    function = private("linear_util", "wrap_init")(on_one_device, debug_info=debug_info)
+    trace = private("interpreters.partial_eval", "trace_to_jaxpr_dynamic")
+    with meshes.no_mesh():
+        traced, _, constants = trace(function, avals)
+    return type(jaxpr)(traced, constants), spread_results
+
+
+def _without_mesh(aval: Aval) -> Aval:
+    if isinstance(aval, jax.core.ShapedArray):
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+    return aval
+
+
+def _for_one_device(jaxpr: Jaxpr, options: dict[str, Any]) -> dict[str, object]:
+    device = options["backend"].devices()[0]
+    changed = {
+        **options,
+        "num_const_args": 0,
+        "num_partitions": 1,
+        "in_avals": jaxpr.in_avals,
+        "axis_context": private("sharding_impls", "ShardingContext")(1, (device,)),
+        "lowering_parameters": dataclasses.replace(
+            options["lowering_parameters"], hoist_constants_as_args=False
+        ),
+    }
+    if "out_avals" in options:
+        changed["out_avals"] = jaxpr.out_avals
+    for name in ("arg_shardings", "result_shardings"):
+        changed[name] = [
+            None
+            if each is None or options["all_default_mem_kind"]
+            else jax.sharding.SingleDeviceSharding(device, memory_kind=each.memory_kind)
+            for each in options[name]
+        ]
+    for defaults, avals in (
+        (_FOR_EACH_ARGUMENT, jaxpr.in_avals),
+        (_FOR_EACH_RESULT, jaxpr.out_avals),
+    ):
+        for name, default in defaults.items():
+            if (given := changed[name]) is not None:
+                changed[name] = (*given, *[default] * (len(avals) - len(given)))
+    return changed
