@@ -226,6 +226,41 @@ if TYPE_CHECKING:
     )
 
 
+# The oldest JAX has chex's names, `fake_devices` and the plugin, but not these.
+_NEWER_FEATURES = frozenset(
+    {
+        "assert_collectives",
+        "assert_donated",
+        "assert_executable_portable",
+        "assert_hosts_agree",
+        "assert_layout",
+        "assert_layout_preserved",
+        "assert_lowers_for",
+        "assert_matmul_dtype",
+        "assert_max_compiles",
+        "assert_max_memory",
+        "assert_mesh_invariant",
+        "assert_no_host_sync",
+        "assert_replicas_equal",
+        "assert_shards_differ",
+        "assert_tree_is_partitioned",
+        "assert_tree_sharding",
+        "collectives_of",
+        "fake_colocated_python",
+        "fake_compilation_cache",
+        "fake_layouts",
+        "fake_mesh",
+        "fake_pod",
+        "fake_precision",
+        "lockstep",
+        "reload_executable",
+        "replicate",
+        "run_on_hosts",
+        "unreplicate",
+    }
+)
+
+
 @functools.cache
 def _module_by_export() -> dict[str, str]:
     source = ast.parse(pkgutil.get_data(__name__, "__init__.py") or b"")
@@ -245,7 +280,13 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'faketools' has no attribute {name!r}")
-        value = getattr(importlib.import_module(_module_by_export()[name]), name)
+        value = None
+        if name in _NEWER_FEATURES:
+            from faketools._jax.releases import refusal_for
+
+            value = refusal_for(name)
+        if value is None:
+            value = getattr(importlib.import_module(_module_by_export()[name]), name)
         if isinstance(value, types.FunctionType):
             value.__module__ = __name__  # So that a pickle names no private module.
         globals()[name] = value

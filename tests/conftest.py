@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import signal
 
 import pytest
@@ -52,3 +53,13 @@ def pytest_terminal_summary(terminalreporter, config):
         )
     if config.option.markexpr == "not slow":
         terminalreporter.line("Left out: slow tests. scripts/test --all runs them.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """On the oldest JAX, a test is skipped when it reaches a feature that refuses it."""
+    report = yield
+    if call.excinfo and re.search(r"faketools\.\w+ needs JAX", str(call.excinfo.value)):
+        report.outcome = "skipped"
+        report.longrepr = (*report.location[:2], "Needs a newer JAX.")
+    return report

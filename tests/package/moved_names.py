@@ -1,7 +1,7 @@
 """Takes private names of JAX away from faketools, as a release of JAX might.
 
 A name is hidden from faketools alone, since JAX would have changed its own uses of it.
-Run as a script, it hides each name in turn, in a fork of a process that has done nothing.
+Run as a script, it hides each name in turn, in a fork of a fresh process.
 """
 
 import contextlib

@@ -14,6 +14,7 @@ import numpy as np
 from faketools._fakes.devices import fake_devices
 from faketools._fakes.pmap import PMAP_MODE, fake_pmap
 from faketools._jax.arrays import uncommitted_copy
+from faketools._jax.releases import single_device_sharding
 from faketools._replace_chex import obey_chex_flags
 from faketools._util.arguments import MAX_DEVICES, check_booleans, checked_count
 from faketools._util.signatures import signature_of
@@ -221,7 +222,7 @@ def _with_jit(fn: _Function, options: _Options) -> _Function:
     if device is None:
         return jit()
     # jit's own `device` and `backend` are deprecated.
-    placed = jit(out_shardings=jax.sharding.make_single_device_sharding(device))
+    placed = jit(out_shardings=single_device_sharding(device))
     return _with_leaves_moved(placed, lambda leaf: _put(leaf, device), static)
 
 

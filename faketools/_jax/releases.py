@@ -1,0 +1,38 @@
+"""What differs in the public names of the JAX releases that faketools supports."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import jax
+
+from faketools._errors import UnsupportedJaxError
+
+FULLY_SUPPORTED = (0, 10, 2)
+
+
+def refusal_for(name: str) -> Callable[..., NoReturn] | None:
+    """Returns what takes the place of a function that this JAX is too old for."""
+    if jax.__version_info__ >= FULLY_SUPPORTED:
+        return None
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UnsupportedJaxError(
+            f"faketools.{name} needs JAX {'.'.join(map(str, FULLY_SUPPORTED))} or "
+            f"later, but this is JAX {jax.__version__}. Upgrade JAX to use it."
+        )
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse
+
+
+def single_device_sharding(
+    device: jax.Device, memory_kind: str | None = None
+) -> jax.sharding.Sharding:
+    newer = getattr(jax.sharding, "make_single_device_sharding", None)
+    make = newer or jax.sharding.SingleDeviceSharding
+    return make(device, memory_kind=memory_kind)
+
+
+def partitions(spec: jax.P) -> tuple[object, ...]:
+    """Returns a spec's entry for each dimension, even if it has unreduced axes."""
+    return tuple(spec.partitions if hasattr(spec, "partitions") else spec)
