@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh, Sharding, make_single_device_sharding
 from numpy.typing import NDArray
 
 from faketools._jax.patches.mesh.devices import on_stand_ins, real_device
@@ -215,9 +215,7 @@ def mark_unknown(value: object, aspects: frozenset[Aspect]) -> None:
 def from_host(value: NDArray[np.generic], weak_type: bool, label: Label) -> jax.Array:
     """Returns an array that may share the memory of `value`."""
     device = real_device(label.sharding._internal_device_list[0])
-    where = jax.sharding.SingleDeviceSharding(
-        device, memory_kind=label.sharding.memory_kind
-    )
+    where = make_single_device_sharding(device, memory_kind=label.sharding.memory_kind)
     aval = jax.core.ShapedArray(value.shape, value.dtype, weak_type)
     put = private("lib", "xla_client").batched_device_put
     buffer = put(aval, where, [value], [device], label.committed, enable_x64=True)
@@ -238,9 +236,7 @@ def _data_of(shard: Any, whole: MeshArray) -> jax.Array:
     sharding: Any = whole.sharding
     if Aspect.COPIES in whole.label.unknown:
         raise NotImplementedError(f"This shard cannot be read: {COPIES_WERE_FOLDED}.")
-    alone = jax.sharding.SingleDeviceSharding(
-        shard.device, memory_kind=sharding.memory_kind
-    )
+    alone = make_single_device_sharding(shard.device, memory_kind=sharding.memory_kind)
     if is_unreduced(sharding):
         sharding = sharding.update(spec=sharding.spec.partitions)
     index = sharding.devices_indices_map(whole.shape)[shard.device]
@@ -287,7 +283,7 @@ def _shard_type() -> type:
 @functools.cache
 def register_array_type(before_use: Callable[[MeshArray], None]) -> None:
     """Teaches JAX the type, for good. JAX calls `before_use` as it takes an array."""
-    real = private("array", "ArrayImpl")
+    real = private("lib", "xla_client").ArrayImpl
     for name in _FROM_THE_BUFFER:
         setattr(MeshArray, name, _from_the_buffer(name))
     for name, member in vars(real).items():

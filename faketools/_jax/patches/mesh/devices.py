@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from faketools._jax.patches.patch import wrapped
 from faketools._jax.private import private
@@ -86,7 +86,7 @@ def buffer_sharding(sharding: Sharding) -> Sharding:
     if not on_stand_ins(sharding):
         return sharding
     device = real_device(sharding._internal_device_list[0])
-    return jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+    return make_single_device_sharding(device, memory_kind=sharding.memory_kind)
 
 
 # Weak, so that a client that nobody uses is freed. A device keeps its identity for as

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import make_single_device_sharding
 from numpy.typing import NDArray
 
 from faketools._jax.patches.mesh import propagation
@@ -205,7 +206,7 @@ def _with_extras(
     call: Any, folded: Folded, real: object, added: list[jax.Array]
 ) -> object:
     """Returns a call of `real`, which has more arguments and results than JAX knows."""
-    alone = jax.sharding.SingleDeviceSharding(call._local_devices[0])
+    alone = make_single_device_sharding(call._local_devices[0])
     handler_for = private(_PXLA, "global_aval_to_result_handler")
     extra = [handler_for(aval, alone, True) for aval in folded.extra_avals]
     changed = copy.copy(call)

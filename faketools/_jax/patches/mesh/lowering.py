@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+from jax.sharding import make_single_device_sharding
 
 from faketools._jax import meshes
 from faketools._jax.patches.mesh.array import Axes
@@ -210,7 +211,7 @@ def _for_one_device(jaxpr: Jaxpr, options: dict[str, Any]) -> dict[str, object]:
         changed[name] = [
             None
             if each is None or options["all_default_mem_kind"]
-            else jax.sharding.SingleDeviceSharding(device, memory_kind=each.memory_kind)
+            else make_single_device_sharding(device, memory_kind=each.memory_kind)
             for each in options[name]
         ]
     for defaults, avals in (

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import Sharding, make_single_device_sharding
 from numpy.typing import NDArray
 
 from faketools._jax.patches.mesh.array import (
@@ -90,7 +90,7 @@ def _device_put(
     from_stand_ins = on_stand_ins(getattr(x, "sharding", None))
     target = device
     if isinstance(device, jax.Device):
-        target = jax.sharding.SingleDeviceSharding(device)
+        target = make_single_device_sharding(device)
     if not (from_stand_ins or on_stand_ins(target) or type(_default()) is StandIn):
         return original(x, aval, device, copy)
     result = original(x, aval, target, copy)
@@ -204,9 +204,9 @@ def _from_single_device_arrays(
     aval = jax.core.ShapedArray(shape, dtype)
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
         return original(shape, sharding, arrays, dtype=dtype)
-    check = private("array", "ArrayImpl")._check_and_rearrange
+    check = private("lib", "xla_client").ArrayImpl._check_and_rearrange
     if not isinstance(
-        vars(private("array", "ArrayImpl"))[check.__name__], staticmethod
+        vars(private("lib", "xla_client").ArrayImpl)[check.__name__], staticmethod
     ):
         check = functools.partial(check, None)
     ordered = check(arrays, sharding, aval)
