@@ -1,10 +1,9 @@
 """Turns assertions off and on."""
 
 from collections.abc import Callable
-from typing import Any
 
 from faketools._asserts.common.assertion import Forwarded, assertions, reports
-from faketools._asserts.compare.traced.pending import current_lane
+from faketools._asserts.compare.traced.pending import current_slot
 from faketools._jax import cache_marks
 from faketools._util.text import brief
 
@@ -23,12 +22,14 @@ def _set_enabled(enabled: bool) -> None:
     if assertions.enabled != enabled:
         assertions.enabled = enabled
         cache_marks.mark_process(not enabled)
-        if lane := current_lane():
-            cache_marks.change_thread_mark(lane.mark())
+        if slot := current_slot():
+            cache_marks.change_thread_mark(slot.mark())
 
 
 @reports
-def if_args_not_none(fn: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def if_args_not_none(
+    fn: Callable[..., object], *args: object, **kwargs: object
+) -> None:
     """Calls the assertion `fn`, unless one of the positional arguments is None."""
     if not callable(fn):
         problem = f"if_args_not_none: fn must be an assertion, got {brief(fn)}."

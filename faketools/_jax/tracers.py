@@ -23,7 +23,7 @@ Axes = tuple[int | Level, ...]
 
 @functools.cache
 def concrete_array_type() -> type:
-    return cast(type, private("array", "ArrayImpl"))
+    return cast(type, private("lib", "xla_client").ArrayImpl)
 
 
 def peel(value: Any) -> tuple[Any, Axes]:

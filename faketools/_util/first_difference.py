@@ -210,6 +210,8 @@ def _contrast(path: str, a: object, b: object) -> Difference:
             start = max(0, sum(same) - 40)
             left, right = ("..." * bool(start) + x[start:] for x in (left, right))
             return Difference(path, clip(left, 120), clip(right, 120))
+    if isinstance(a, float | np.floating) and a != a:
+        return Difference(path, "nan", "nan, and NaN equals nothing")
     if type(a) is not type(b):
         return Difference(path, *[f"the class {type(a).__qualname__}"] * 2, True)
     return Difference(path, _name(a), _name(b), True)

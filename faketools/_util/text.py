@@ -4,7 +4,7 @@ import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -18,7 +18,15 @@ _REPR.maxtuple = _REPR.maxlist = 8
 _SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
 
-def brief(value: Any) -> str:
+class _Device(Protocol):
+    @property
+    def platform(self) -> str: ...
+
+    @property
+    def id(self) -> int: ...
+
+
+def brief(value: object) -> str:
     """Returns a short, one-line `repr`."""
     return clip(re.sub(r"\s*\n\s*", " ", _REPR.repr(value)))
 
@@ -28,18 +36,18 @@ def clip(text: str, limit: int = _MAX_CELL) -> str:
     return text if len(text) <= limit else f"{text[:half]}...{text[3 - half :]}"
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     """Returns `f32` for float32, and so on."""
     if isinstance(dtype, np.dtype) and dtype.names == ("float0",):
         return "float0"
     return re.sub(r"^[a-z]+(?=\d)", lambda m: _SHORT_KINDS.get(m[0], m[0]), str(dtype))
 
 
-def array_name(dtype: Any, shape: Iterable[Any]) -> str:
+def array_name(dtype: object, shape: Iterable[object]) -> str:
     return f"{dtype_name(dtype)}[{','.join(map(str, shape))}]"
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Returns `f32[2,3]` for anything like an array, and otherwise the type."""
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple | list):
@@ -47,20 +55,30 @@ def describe(value: Any) -> str:
     return "None" if value is None else type(value).__name__
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """Returns the type of an array, and the value of anything else."""
     return describe(value) if hasattr(value, "shape") else brief(value)
 
 
-def listing(items: Sequence[Any], limit: int = 8) -> str:
+def listing(items: Sequence[object], limit: int = 8) -> str:
     """Returns `a, b, c`, with a count in place of those past the limit."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(map(str, items[:limit])) + rest
 
 
-def device_names(devices: Iterable[Any]) -> str:
+def device_names(devices: Iterable[_Device]) -> str:
     """Returns `cpu:0, cpu:1`, in the order given."""
     return listing([f"{device.platform}:{device.id}" for device in devices])
+
+
+def is_chosen_name(axis: object) -> bool:
+    """Whether the user named an axis. JAX makes up a name for pmap if they did not."""
+    return isinstance(axis, str) and not axis.startswith("_")
+
+
+def replica_name(number: int, axis: object) -> str:
+    """Returns `replica 2 of axis 'batch'`."""
+    return f"replica {number}" + (f" of axis {axis!r}" if is_chosen_name(axis) else "")
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

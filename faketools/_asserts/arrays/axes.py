@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
-from faketools._asserts.common.leaves import shape_of
+from faketools._asserts.common.leaves import answers_in, shape_of
 from faketools._asserts.common.shape_patterns import NOT_AN_ARRAY, checked_index
 from faketools._util.text import brief, describe
 
@@ -44,7 +44,7 @@ def assert_axis_dimension_comparator(
     """Checks `pass_fn(tensor.shape[axis])`; `error_string` says what that demands."""
     if not callable(pass_fn):
         raise Misuse(f"pass_fn must be a function, got {brief(pass_fn)}.")
-    if not pass_fn(_size(tensor, axis)):
+    if not all(answers_in(pass_fn(_size(tensor, axis)))):
         raise _failure(tensor, axis, error_string)
 
 

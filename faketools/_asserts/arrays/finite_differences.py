@@ -1,16 +1,30 @@
-"""Central differences of a function, and whether a claimed derivative fits them."""
+"""Central differences of a function, and whether a claimed derivative fits them.
 
+No one step suits every function: rounding spoils a small step, and curvature or a kink
+a large one. So a derivative is right if it agrees with any of several estimates, which
+are taken only as they are needed. The last resort is to run the function in double
+precision, where a step can be too short to cross a kink.
+
+Everything here runs under `np.errstate(all="ignore")`.
+"""
+
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from faketools._asserts.common import leaves
+from faketools._asserts.compare.device_copies import Array
 from faketools._asserts.compare.rules import float_info
+from faketools._jax.unknowns import Aspect
 
-Arrays = list[Any]
-Flat = Callable[..., Arrays]
+Arrays = Sequence[Array]
+Flat = Callable[..., list[Array]]
+"""A function from arrays of floats to a list of them."""
 
 
 class Tolerance(NamedTuple):
@@ -26,58 +40,159 @@ class Move:
     `rtol` applies only if `relative`. `slopes` keeps the differences, by step.
     """
 
-    directions: Mapping[int, Any]
+    directions: Mapping[int, np.ndarray]
     slack: float = 0.0
     relative: bool = True
-    slopes: dict[float, Any] = dataclasses.field(default_factory=dict)
-
-    def without_slack(self) -> Self:
-        return dataclasses.replace(self, slack=0.0)
+    slopes: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
+    precise_slopes: list[np.ndarray] | None = None
 
 
 class Differences:
     """Takes finite differences of `f` at one point, each of them once."""
 
-    def __init__(self, f: Flat, point: Arrays, tolerance: Tolerance) -> None:
+    def __init__(
+        self, f: Flat, point: Sequence[np.ndarray], tolerance: Tolerance
+    ) -> None:
         self._f, self._point, self._tolerance = f, point, tolerance
-        self.outputs = [np.asarray(y) for y in f(*point)]
-        dtypes = {x.dtype for x in point + self.outputs}
+        outputs = f(*point)
+        leaves.refuse_unknown(outputs, Aspect.VALUES)
+        self.outputs = [np.asarray(y) for y in outputs]
+        dtypes = {x.dtype for x in (*point, *self.outputs)}
         self._precision = max(float(float_info(dtype).eps) for dtype in dtypes)
         default = min(0.1, max(1e-5, 6 * self._precision**0.5))
         self._rtol = default if tolerance.rtol is None else tolerance.rtol
 
-    def slack(self, gradient: Any) -> float:
+    def slack(self, gradient: np.ndarray) -> float:
         """Terms may cancel, so `rtol` applies to their sizes, up to a point."""
-        sizes = _finite_sizes(_joined([gradient]))
-        return float(min(self._rtol * sizes.sum(), 0.1 * (sizes**2).sum() ** 0.5))
+        sizes = _finite_sizes(joined([gradient]))
+        return float(min(self._rtol * sizes.sum(), 0.1 * sizes.dot(sizes) ** 0.5))
 
-    def forward(self, move: Move, values: Arrays, changes: Arrays) -> str | None:
+    def forward(self, move: Move, changes: Arrays) -> str | None:
         """Checks the change that is claimed for each output element."""
-        claimed = _joined(changes)
+        claimed = joined(changes)
         slack = move.slack / max(claimed.size, 1) ** 0.5
-        return self._primal_problem(values) or self._compare(
-            claimed, move, lambda slopes: slopes, slack
-        )
+        return self._compare(claimed, move, lambda slopes: slopes, slack)
 
-    def reverse(
-        self, move: Move, values: Arrays, weights: Arrays, gradients: Arrays
-    ) -> str | None:
+    def reverse(self, move: Move, weights: np.ndarray, gradients: Arrays) -> str | None:
         """Checks the change that is claimed for a weighted sum of the outputs."""
-        moved = _joined([gradients[i] for i in move.directions])
-        claimed = _dot(moved, _joined(list(move.directions.values())))
-        weighted = functools.partial(_dot, _joined(weights))
-        return self._primal_problem(values) or self._compare(
-            claimed, move, weighted, move.slack
+        moved = joined([gradients[i] for i in move.directions])
+        claimed = _dot(moved, joined(list(move.directions.values())))
+        return self._compare(
+            claimed, move, functools.partial(_dot, weights), move.slack
         )
 
-    def _steps(self, move: Move) -> list[float]:
+    def primal_problem(self, values: Arrays) -> str | None:
+        """Checks the function's value, as a rule of differentiation gave it."""
+        if all(map(np.array_equal, values, self.outputs)):
+            return None
+        claimed, actual = joined(values), joined(self.outputs)
+        if np.allclose(claimed, actual, self._rtol, self._tolerance.atol, True):
+            return None
+        return "the rule's output is not the function's"
+
+    def _compare(
+        self,
+        claimed: np.ndarray,
+        move: Move,
+        view: Callable[[np.ndarray], np.ndarray],
+        slack: float,
+    ) -> str | None:
+        """Each element must agree with one estimate."""
+        first, bad = None, np.True_
+        for slopes in self._estimates(move):
+            estimate = view(slopes)
+            gap, allowed = np.abs(claimed - estimate), self._tolerance.atol + slack
+            if move.relative:
+                allowed += self._rtol * np.abs(estimate)
+            if (gap - allowed).max(initial=0) == 0:  # Not so for NaN or infinity.
+                return None
+            bad = bad & ~((gap <= allowed) & np.isfinite(gap))
+            if not bad.any():
+                return None
+            first = slopes if first is None else first
+        assert first is not None
+        best = view(first)
+        for precise in map(view, move.precise_slopes or ()):
+            best = np.where(np.isnan(precise), best, precise)
+        worst = np.where(bad, np.abs(claimed - best), -1).argmax()
+        return f"{claimed[worst]:.5g} by autodiff, {best[worst]:.5g} numerically"
+
+    def _estimates(self, move: Move) -> Iterator[np.ndarray]:
         if self._tolerance.eps is not None:
-            return [self._tolerance.eps]
-        step = self._precision ** (1 / 3)
-        # Rounding spoils a small step, and curvature or a kink a large one.
-        steps = [step / 5, step * 4, step / 50, step * 20]
+            yield self._slopes(move, self._tolerance.eps)
+            return
+        base = self._precision ** (1 / 3)
+        yield from self._trusted(move, base / 5)
+        steps = [base * 4, base / 50, base * 20]
         scale = self._scale(move)
-        return steps if not scale or 0.05 < scale < 20 else [*steps, step * scale]
+        if scale and not 0.05 < scale < 20:
+            steps.append(base * scale)
+        for step in steps:
+            yield from self._trusted(move, step, is_longest=step == max(steps))
+        if len(move.directions) > 1:  # Only a shortcut: each leaf gets its own turn.
+            return
+        for step in base, base / 15:
+            yield from self._trusted(move, step)
+        if move.precise_slopes is None:
+            move.precise_slopes = self._in_double_precision(move)
+        yield from move.precise_slopes
+
+    def _trusted(
+        self, move: Move, step: float, *, is_longest: bool = False
+    ) -> Iterator[np.ndarray]:
+        slopes = self._slopes(move, step)
+        # A change that was rounded away must not vouch for a gradient of zero.
+        if slopes.any() or is_longest or self._resolves(move, step):
+            yield slopes
+
+    def _slopes(self, move: Move, step: float) -> np.ndarray:
+        if step not in move.slopes:
+            move.slopes[step] = self._difference(self._point, move, step)
+        return move.slopes[step]
+
+    def _difference(
+        self, point: Sequence[np.ndarray], move: Move, step: float
+    ) -> np.ndarray:
+        ahead, behind = list(point), list(point)
+        for i, direction in move.directions.items():
+            x = point[i]
+            shift = step * direction.astype(x.dtype, copy=False)
+            ahead[i] = np.asarray(x + shift, x.dtype)
+            behind[i] = np.asarray(x - shift, x.dtype)
+        ends = self._f(*ahead), self._f(*behind)
+        return (joined(ends[0]) - joined(ends[1])) / (2 * step)
+
+    def _in_double_precision(self, move: Move) -> list[np.ndarray]:
+        """Returns an estimate if two short steps agree on it, and otherwise none.
+
+        They do not if the function rounds to single precision inside.
+        """
+        if self._precise_point is None:
+            return []
+        scale = self._scale(move) or 1.0
+        take = functools.partial(self._difference, self._precise_point, move)
+        with jax.enable_x64(True):
+            slopes = take(1e-6 * scale)
+            for step in 7e-8, 3e-9:
+                previous, slopes = slopes, take(step * scale)
+                agree = np.abs(slopes - previous) <= 1e-4 * _largest(slopes)
+                if agree.all():
+                    break
+        # A zero may be a change that was rounded away.
+        agree &= slopes != 0
+        return [np.where(agree, slopes, np.nan)] if agree.any() else []
+
+    @functools.cached_property
+    def _precise_point(self) -> list[np.ndarray] | None:
+        """The point in double precision, if the function is the same there."""
+        if self._precision < 1e-10:
+            return None
+        point = [joined([x]).reshape(x.shape) for x in self._point]
+        with contextlib.suppress(Exception), jax.enable_x64(True):
+            precise, actual = joined(self._f(*point)), joined(self.outputs)
+            if np.abs(precise - actual).max() <= self._rtol * _largest(actual) + 1e-5:
+                return point
+        return None
 
     def _scale(self, move: Move) -> float:
         return max(self._scales[i] for i in move.directions)
@@ -86,25 +201,6 @@ class Differences:
     def _scales(self) -> list[float]:
         return list(map(_largest, self._point))
 
-    def _estimates(self, move: Move) -> Iterator[Any]:
-        steps = self._steps(move)
-        for step in steps:
-            if step not in move.slopes:
-                ends = self._moved(move, step), self._moved(move, -step)
-                with np.errstate(all="ignore"):
-                    move.slopes[step] = (ends[0] - ends[1]) / (2 * step)
-            slopes = move.slopes[step]
-            # A change that was rounded away must not vouch for a gradient of zero.
-            if slopes.any() or step == max(steps) or self._resolves(move, step):
-                yield slopes
-
-    def _moved(self, move: Move, step: float) -> Any:
-        moved = list(self._point)
-        for i, direction in move.directions.items():
-            x = self._point[i]
-            moved[i] = np.asarray(x + step * direction, x.dtype)
-        return _joined(self._f(*moved))
-
     def _resolves(self, move: Move, step: float) -> bool:
         rounding = self._precision * max(map(_largest, self.outputs))
         return (
@@ -112,49 +208,25 @@ class Differences:
             and self._precision * self._scale(move) < step
         )
 
-    def _compare(
-        self, claimed: Any, move: Move, view: Callable[[Any], Any], slack: float
-    ) -> str | None:
-        """Each element must agree with one estimate; the first is the one shown."""
-        first, bad = None, np.True_
-        for estimate in map(view, self._estimates(move)):
-            first = estimate if first is None else first
-            with np.errstate(all="ignore"):
-                gap, allowed = np.abs(claimed - estimate), self._tolerance.atol + slack
-                if move.relative:
-                    allowed += self._rtol * np.abs(estimate)
-                bad = bad & ~((gap <= allowed) & np.isfinite(gap))
-            if not bad.any():
-                return None
-        assert first is not None
-        worst = np.where(bad, np.abs(claimed - first), -1).argmax()
-        return f"{claimed[worst]:.5g} by autodiff, {first[worst]:.5g} numerically"
 
-    def _primal_problem(self, values: Arrays) -> str | None:
-        if all(map(np.array_equal, values, self.outputs)):
-            return None
-        claimed, actual = _joined(values), _joined(self.outputs)
-        if np.allclose(claimed, actual, self._rtol, self._tolerance.atol, True):
-            return None
-        return "the rule's output is not the function's"
-
-
-def _joined(arrays: Arrays) -> Any:
+def joined(arrays: Arrays) -> np.ndarray:
     """Returns all elements in one vector of double precision."""
     parts = [np.asarray(x) for x in arrays]
+    if len(parts) == 1 and parts[0].dtype.kind == "f":
+        return parts[0].astype(float).ravel()
     dtype = complex if any(x.dtype.kind == "c" for x in parts) else float
     return np.concatenate(parts, axis=None, dtype=dtype, casting="unsafe")
 
 
-def _dot(x: Any, y: Any) -> Any:
-    return np.array([np.einsum("i,i", x, y).real])
+def _dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return np.einsum("i,i", x, y).real.reshape(1)
 
 
-def _finite_sizes(x: Any) -> Any:
-    sizes = np.abs(x)
+def _finite_sizes(x: np.ndarray) -> np.ndarray:
+    sizes: np.ndarray = np.abs(x)
     finite = np.isfinite(sizes)
     return sizes if finite.all() else sizes[finite]
 
 
-def _largest(x: Any) -> float:
+def _largest(x: np.ndarray) -> float:
     return float(_finite_sizes(x).max(initial=0))

@@ -19,6 +19,7 @@ from faketools._asserts.common.assertion import (
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck, as_array
 from faketools._asserts.compare.rules import Between, Close, Divisible, Rule
+from faketools._util.first_difference import first_difference
 from faketools._util.text import brief, show, table
 
 _PLAIN = (int, float, bool)
@@ -43,8 +44,8 @@ def _enforce(
 ) -> None:
     for operand in x, *rest:
         _check_scalar(operand)
-    demand = ValueCheck(name, options, rule, lambda _: "")
-    enforce(demand, [[operand] for operand in (x, *rest)], lambda: [""])
+    check = ValueCheck(name, options, rule, lambda _: "")
+    enforce(check, [[operand] for operand in (x, *rest)], lambda: [""])
 
 
 @assertion
@@ -140,14 +141,22 @@ def assert_equal(first: Any, second: Any, **options: Unpack[Options]) -> None:
             paths.append(path)
             columns.append(_as_arrays(a, b))
         elif not _equal(a, b):
-            unequal.append((path, f"{brief(a)} != {brief(b)}"))
+            unequal.append((path, first_difference(a, b)))
     if unequal:
-        inside = [row for row in unequal if row[0]]
-        raise Failure(f"{brief(first)} != {brief(second)}", *table(inside, len(inside)))
+        summary = f"{brief(first)} != {brief(second)}"
+        rows = [
+            (path + found.path, found._replace(path="").text(" != "))
+            for path, found in unequal
+        ]
+        if rows == [("", summary)]:
+            raise Failure(summary)
+        if brief(first) == brief(second):
+            summary = f"two values that look alike, {brief(first)}, differ"
+        raise Failure(summary, *table(rows, len(rows)))
     if paths:
-        summary = lambda _: "arrays differ"
-        demand = ValueCheck("assert_equal", options, _Same(equal_nan=False), summary)
-        enforce(demand, list(zip(*columns, strict=True)), lambda: paths)
+        rule = _Same(equal_nan=False)
+        check = ValueCheck("assert_equal", options, rule, lambda _: "arrays differ")
+        enforce(check, list(zip(*columns, strict=True)), lambda: paths)
 
 
 def _is_plain(x: Any) -> bool:
@@ -158,6 +167,9 @@ def _is_plain(x: Any) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, np.integer) or isinstance(b, np.integer):
+        # NumPy would round the integer to compare it with a float.
+        a, b = (x.item() if isinstance(x, np.number) else x for x in (a, b))
     try:
         return bool(a == b)
     except ValueError:
@@ -185,11 +197,20 @@ def _pairs(path: str, a: Any, b: Any) -> Iterator[tuple[str, Any, Any]]:
             and (ours[0].keys(), ours[1]) == (theirs[0].keys(), theirs[1])
         ):
             inside = ((key, x, theirs[0][key]) for key, x in ours[0].items())
+    if inside is None and path and _is_bookkeeping(a, b):
+        return
     if inside is None:
         yield path, a, b
     else:
         for key, x, y in inside:
             yield from _pairs(path + key, x, y)
+
+
+def _is_bookkeeping(a: object, b: object) -> bool:
+    """Whether two nodes with no leaves and no `==` of their own have one structure."""
+    if type(a).__eq__ is not object.__eq__ or jax.tree.leaves(a):
+        return False
+    return jax.tree.structure(a) == jax.tree.structure(b)
 
 
 def _has_arrays(tree: Any) -> bool:

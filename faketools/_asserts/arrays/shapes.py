@@ -195,6 +195,8 @@ def assert_equal_shape(
         isinstance(dims, (list, tuple, range, set)) or getattr(dims, "shape", ()) != ()
     )
     axes: Any = dims if several else (dims,)
+    if not len(axes):
+        raise Misuse("dims is empty, so nothing would be checked.")
 
     def view(shape: tuple[int, ...]) -> list[int]:
         try:
@@ -212,6 +214,8 @@ def assert_equal_shape_prefix(
     """Checks that the arrays in a list agree on `shape[:prefix_len]`."""
     length = shape_patterns.checked_index("prefix_len", prefix_len)
     _check_alike(inputs, "prefix", lambda shape: shape[:length])
+    if length < 0:
+        _refuse_no_axes(inputs, "prefix_len", length)
 
 
 @assertion
@@ -224,6 +228,18 @@ def assert_equal_shape_suffix(
     """
     length = shape_patterns.checked_index("suffix_len", suffix_len)
     _check_alike(inputs, "suffix", lambda shape: shape[-length:] if length else ())
+    if length < 0:
+        _refuse_no_axes(inputs, "suffix_len", length)
+
+
+def _refuse_no_axes(inputs: Collection[object], name: str, length: int) -> None:
+    """A negative length counts the axes to leave out, which may be all of them."""
+    first = next(iter(inputs))
+    if len(shape_of(first) or ()) <= -length:
+        raise Misuse(
+            f"{name}={length} leaves no axis of {describe(first)}, so nothing would "
+            "be checked."
+        )
 
 
 @assertion

@@ -1,5 +1,7 @@
 """Assertions on the structure of trees and the shapes and dtypes of their leaves."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from types import EllipsisType
@@ -17,6 +19,7 @@ from faketools._asserts.compare import device_copies
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck
 from faketools._asserts.compare.rules import Close
+from faketools._jax.unknowns import Aspect
 from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import brief, describe, table
 
@@ -129,33 +132,53 @@ def assert_trees_all_equal_comparator(
     if not (callable(equality_comparator) and callable(error_msg_fn)):
         raise Misuse("the trees must follow two functions: a comparator and a message.")
 
-    name = "assert_trees_all_equal_comparator"
-    answers: list[Any] = []
+    leaves.refuse_unknown(trees, Aspect.VALUES)
+    # Traced answers, and those that are partly on other hosts, by the pair's number.
+    still_open: list[tuple[int, jax.Array]] = []
+    numbers = itertools.count()
 
-    def agree(a: Any, b: Any) -> bool:
-        answer = equality_comparator(a, b)
-        if not isinstance(answer, (jax.Array, np.ndarray)):
-            answer = bool(answer)
-        elif not isinstance(answer, jax.core.Tracer):
-            held = device_copies.read(answer).values()
-            if not all(copy.value.all() for versions in held for copy in versions):
-                answer = False
-        answers.append(answer)
-        return answer is not False
+    def is_structure(a: object, b: object) -> bool:
+        # In trees with no array, functions are what the comparator is meant for.
+        if not (leaves.is_structure(a) and leaves.is_structure(b)):
+            return False
+        return any(shape_of(leaf) is not None for leaf in jax.tree.leaves(trees[0]))
 
-    _check_pairs(trees, agree, error_msg_fn, "differ")
-    # Traced answers, and those that are partly on other hosts, are still open.
-    if any(_is_open(answer) for answer in answers):
-        summary = lambda bad: f"the comparator is not true for {len(bad)} pairs"
-        flags = [x if x is True else x.astype(bool) for x in answers]
-        demand = ValueCheck(name, options, Close(), summary)
-        enforce(demand, [flags, [True] * len(flags)], lambda: leaves.pair_labels(trees))
-
-
-def _is_open(answer: Any) -> bool:
-    if isinstance(answer, jax.core.Tracer):
+    def agree(a: object, b: object) -> bool:
+        number = next(numbers)
+        if is_structure(a, b):
+            # The comparator gets a say only if it can handle functions.
+            with contextlib.suppress(TypeError, AttributeError):
+                return equal(a, b) or bool(equality_comparator(a, b))
+            return False
+        for answer in leaves.answers_in(equality_comparator(a, b)):
+            if isinstance(answer, jax.core.Tracer):
+                still_open.append((number, answer))
+            elif isinstance(answer, jax.Array | np.ndarray):
+                leaves.refuse_unknown(answer, Aspect.VALUES)
+                held = device_copies.read(answer).values()
+                if not all(copy.value.all() for copies in held for copy in copies):
+                    return False
+                if isinstance(answer, jax.Array) and not answer.is_fully_addressable:
+                    still_open.append((number, answer))
+            elif not answer:
+                return False
         return True
-    return isinstance(answer, jax.Array) and not answer.is_fully_addressable
+
+    def explain(a: object, b: object) -> str:
+        return (
+            first_difference(a, b).text() if is_structure(a, b) else error_msg_fn(a, b)
+        )
+
+    _check_pairs(trees, agree, explain, "differ")
+    if still_open:
+        summary = lambda bad: f"the comparator is not true for {len(bad)} pairs"
+        check = ValueCheck(
+            "assert_trees_all_equal_comparator", options, Close(), summary
+        )
+        flags = [answer.astype(bool) for _, answer in still_open]
+        labels = leaves.pair_labels(trees)
+        names = [labels[number] for number, _ in still_open]
+        enforce(check, [flags, [True] * len(flags)], lambda: names)
 
 
 def _check_alike(trees: Sequence[Any], what: str, view: Callable[[Any], Any]) -> None:

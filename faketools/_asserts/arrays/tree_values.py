@@ -35,8 +35,8 @@ def assert_tree_all_finite(tree_like: Any, **options: Unpack[Options]) -> None:
     def summary(bad: list[int]) -> str:
         return f"{len(bad)} of {count} leaves are not finite"
 
-    demand = ValueCheck("assert_tree_all_finite", options, _FINITE, summary)
-    enforce(demand, [flat], lambda: leaves.paths(tree_like))
+    check = ValueCheck("assert_tree_all_finite", options, _FINITE, summary)
+    enforce(check, [flat], lambda: leaves.paths(tree_like))
 
 
 @assertion

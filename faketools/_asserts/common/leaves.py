@@ -7,7 +7,7 @@ A callable leaf, such as the activation of an Equinox model, is part of the tree
 structure: comparisons of two trees demand that it is equal, and nothing measures it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +63,17 @@ def measured(tree: object) -> list[Any]:
         verdict = "are not arrays, so nothing would be checked"
         raise Misuse(str(failure(tree, problems, verdict)))
     return [None if is_structure(leaf) else leaf for leaf in flat]
+
+
+def answers_in(answer: object) -> list[object]:
+    """Opens what a user's test returned, since `[False, False]` is true in Python."""
+    if isinstance(answer, Mapping):
+        answer = answer.values()
+    if hasattr(answer, "shape") or isinstance(answer, str | bytes):
+        return [answer]
+    if not isinstance(answer, Iterable):
+        return [answer is not NotImplemented and answer]
+    return [each for part in answer for each in answers_in(part)] or [False]
 
 
 def refuse_unknown(tree: object, *aspects: Aspect) -> None:
@@ -135,10 +146,10 @@ def flatten_alike(trees: Sequence[Any]) -> list[list[Any]]:
             "arguments, (a, b), and not in one list, ([a, b])."
         )
     structure: Any
-    first, structure = jax.tree.flatten(trees[0])
+    first, structure = jax.tree_util.tree_flatten(trees[0])
     flattened = [first]
     for number, tree in enumerate(trees[1:], start=1):
-        leaves, other = jax.tree.flatten(tree)
+        leaves, other = jax.tree_util.tree_flatten(tree)
         if other != structure:
             rows = list(_differences("", trees[0], tree, number))
             summary = f"trees 0 and {number} differ in structure"

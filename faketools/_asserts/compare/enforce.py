@@ -2,10 +2,10 @@
 
     enforce(ValueCheck(name, options, Finite(), summary), [leaves], lambda: paths(tree))
 
-Either way the verdict and its wording come from `verdicts.judge`.
+Either way the verdict and its wording come from `judge.py`.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -27,20 +27,20 @@ _NEEDS_CHEXIFY = (
 
 
 def enforce(
-    demand: ValueCheck,
-    columns: Sequence[Sequence[Any]],
+    check: ValueCheck,
+    columns: Sequence[Sequence[object]],
     labels: Callable[[], Sequence[str]],
 ) -> None:
     """Checks each row of `columns`, which hold one list of leaves per operand.
 
     `labels` names the rows, and is called only if that is needed.
     """
-    doubtful = _doubtful(demand.rule, columns)
+    doubtful = _doubtful(check.rule, columns)
     if not doubtful:
         return
-    lane = pending.current_lane()
+    slot = pending.current_slot()
     # Code that is being traced may never run, such as a branch that is not taken.
-    later = lane is not None and tracing.is_staging()
+    later = slot is not None and tracing.is_staging()
     rows = {i: [judge.as_array(column[i]) for column in columns] for i in doubtful}
     known, unknown = {}, {}
     for i, row in rows.items():
@@ -49,32 +49,33 @@ def enforce(
             isinstance(x.value, jax.Array if later else jax.core.Tracer)
             for x in operands
         )
-        if waits and not demand.rule.refusal(*operands):
+        if waits and not judge.refusal(check.rule, operands):
             unknown[i] = row
         else:
             known[i] = operands
-    if problems := judge.judge(demand.rule, known):
-        raise judge.failure(demand, problems, labels())
+    if problems := judge.judge(check.rule, known):
+        raise judge.failure(check, problems, labels())
     if not unknown:
         return
     # Under `fake_jit` some code is still traced, but is then run step by step.
-    if lane or (jax.config.jax_disable_jit and tracing.is_staging()):
-        TracedCheck(demand, unknown, labels(), lane).insert()
+    if slot or (jax.config.jax_disable_jit and tracing.is_staging()):
+        TracedCheck(check, unknown, labels(), slot).insert()
     elif tracing.is_staging():
-        raise Forwarded(RuntimeError(f"{demand.name}: {_NEEDS_CHEXIFY}"))
+        raise Forwarded(RuntimeError(f"{check.name}: {_NEEDS_CHEXIFY}"))
     else:  # An uncompiled shard_map, which runs each operation at once.
-        ledger = pending.PendingFailures()
-        with pending.reporting_to(ledger):
-            enforce(demand, columns, labels)
-        pending.raise_first(ledger.take())
+        with pending.reporting_at_end():
+            enforce(check, columns, labels)
 
 
 @np.errstate(all="ignore")
-def _doubtful(rule: Rule, columns: Sequence[Sequence[Any]]) -> list[int]:
+def _doubtful(rule: Rule, columns: Sequence[Sequence[object]]) -> list[int]:
     """Clears plain, small leaves in bulk, and returns the rows that are left."""
     left: list[int] = []
-    batches: dict[Any, _Batch] = {}
-    for i, row in enumerate(zip(*[map(plain, c) for c in columns], strict=True)):
+    batches: dict[np.dtype, _Batch] = {}
+    rows: Iterable[tuple[Any, ...]] = zip(
+        *[map(plain, c) for c in columns], strict=True
+    )
+    for i, row in enumerate(rows):
         first = row[0]
         for x in row:
             if x is None or (
@@ -110,7 +111,7 @@ class _Batch:
         return () if rule.holds_everywhere(*flat) else self.rows.keys()
 
 
-def plain(leaf: Any) -> Any:
+def plain(leaf: Any) -> Values | None:
     """Returns a leaf as a NumPy array if it is small and has one copy, or else None."""
     kind = type(leaf)
     if kind is tracers.concrete_array_type():

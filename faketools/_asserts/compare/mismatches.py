@@ -1,9 +1,9 @@
 """Applies a rule to whole arrays: to every copy, in blocks, with little memory.
 
-    mismatch = find(Close(rtol=1e-6), [copies.read(a), copies.read(b)])
+    mismatch = find(Close(rtol=1e-6), [read(a), read(b)])
     if mismatch: print(mismatch.text())
 
-`checks.py` does this for all leaves of a tree, traced or not.
+`read` is in `device_copies.py`. `enforce.py` does this for all leaves of a tree.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from faketools._asserts.compare.device_copies import (
@@ -27,14 +28,17 @@ from faketools._util.text import device_names
 
 @dataclasses.dataclass
 class Mismatch:
-    """How many of `size` elements break a rule, and the worst of them."""
+    """How many of `size` elements break a rule, and the worst of them.
+
+    `holders` has, for each operand whose copies disagree, the devices of the bad one.
+    """
 
     count: int
     size: int
     index: tuple[int, ...]
     badness: float | None
     values: str
-    copies: str = ""
+    holders: Sequence[Sequence[jax.Device]] = ()
 
     def text(self, skipped_axes: int = 0, place: str = "") -> str:
         """Words the mismatch; `place` stands for the first axes of the index."""
@@ -44,7 +48,8 @@ class Mismatch:
             text = f"{which} at {index}: {text}"
         if self.index:
             text = f"{self.count} of {self.size} elements{',' if index else ':'} {text}"
-        notes = "; ".join(filter(None, (place, self.copies)))
+        copies = (f"copy on {device_names(each)}" for each in self.holders if each)
+        notes = "; ".join(filter(None, (place, " vs ".join(copies))))
         return f"{text} ({notes})" if notes else text
 
 
@@ -59,11 +64,10 @@ def find(rule: Rule, operands: Sequence[Parts]) -> Mismatch | None:
                 found = _search(rule, [copy.value for copy in copies], region)
                 if found and _worse(found, here) is found:
                     here = found
-                    here.copies = " vs ".join(
-                        f"copy on {device_names(copy.devices)}"
+                    here.holders = [
+                        copy.devices if len(others) > 1 else []
                         for copy, others in zip(copies, versions, strict=True)
-                        if len(others) > 1
-                    )
+                    ]
             if here:
                 count += here.count
                 worst = _worse(here, worst)

@@ -1,4 +1,4 @@
-"""What each value assertion demands of an element. This is the only verdict.
+"""What each value assertion requires of an element. Every verdict comes from here.
 
 A rule works on NumPy arrays of one shape and rank 1 or more, under
 `np.errstate(all="ignore")`. Traced values are judged by the same code, on the host.
@@ -10,26 +10,38 @@ import cmath
 import dataclasses
 import enum
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Protocol, SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from faketools._asserts.common.assertion import Misuse
+from faketools._util.first_difference import first_difference
 from faketools._util.prng_keys import is_key
 from faketools._util.text import brief
 
-Values = NDArray[Any]
+Values = np.ndarray
 _NUMBERS = "biufc"
-float_info: Callable[[Any], Any] = jnp.finfo
+float_info: Callable[[np.dtype], "np.finfo[np.float64]"] = jnp.finfo
+
+
+class Typed(Protocol):
+    """An array, or whatever else has its shape and dtype."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 @functools.cache
-def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def working_dtype(dtype: np.dtype) -> np.dtype:
     """Returns a dtype that NumPy computes with and that holds every value exactly."""
     if dtype == jax.dtypes.float0:
         return np.dtype(bool)
@@ -61,6 +73,9 @@ def element_text(x: Values) -> str:
 def _element_texts(elements: Sequence[Values]) -> list[str]:
     """Floats of two dtypes can look alike and differ; float64 tells them apart."""
     texts = list(map(element_text, elements))
+    if len(elements) == 2 and {x.dtype.kind for x in elements} <= set("OSUT"):
+        found = first_difference(*(x.ravel().tolist()[0] for x in elements))
+        return [found.text()]
     if len(set(texts)) == len(texts) or len({x.dtype for x in elements}) == 1:
         return texts
     return [
@@ -69,10 +84,10 @@ def _element_texts(elements: Sequence[Values]) -> list[str]:
     ]
 
 
-def checked_tolerance(name: str, value: Any) -> float:
+def checked_tolerance(name: str, value: object) -> float:
     """Returns a tolerance as a float, if it is one number that is not negative."""
     try:
-        if not isinstance(value, str | bytes) and (number := float(value)) >= 0:
+        if hasattr(value, "__float__") and (number := float(value)) >= 0:
             return number
     except (TypeError, ValueError):
         pass
@@ -80,14 +95,14 @@ def checked_tolerance(name: str, value: Any) -> float:
 
 
 class Rule:
-    """A demand on the elements at one position of one or more arrays."""
+    """A condition on the elements at one position of one or more arrays."""
 
-    def refusal(self, *operands: Any) -> str | None:
+    def refusal(self, *operands: Typed) -> str | None:
         """Says what is wrong with the operands' shapes or dtypes, if anything is."""
         return None
 
     def holds(self, *values: Values) -> Values:
-        """Returns where the demand is met."""
+        """Returns where the condition is met."""
         raise NotImplementedError
 
     def holds_everywhere(self, *values: Values) -> bool:
@@ -99,7 +114,8 @@ class Rule:
 
     def text(self, *elements: Values) -> str:
         """Shows one failing position, given as arrays of one element."""
-        return " vs ".join(_element_texts(elements))
+        text = " vs ".join(_element_texts(elements))
+        return f"{text}, and NaN equals nothing here" if text == "nan vs nan" else text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +124,7 @@ class Close(Rule):
 
     An infinity is close only to itself, and what is not a number must be equal.
     Shapes must be equal, except that a scalar broadcasts unless `strict`, which also
-    demands equal dtypes.
+    requires equal dtypes.
     """
 
     rtol: float = 0.0
@@ -116,7 +132,7 @@ class Close(Rule):
     equal_nan: bool = True
     strict: bool = False
 
-    def refusal(self, *operands: Any) -> str | None:
+    def refusal(self, *operands: Typed) -> str | None:
         a, b = operands
         if a.shape != b.shape and (self.strict or (a.shape and b.shape)):
             return "shapes differ"
@@ -161,7 +177,11 @@ class Close(Rule):
 
     def _allowed(self, b: Values) -> Values:
         allowed: Values = np.abs(_inexact(b))
-        allowed *= self.rtol
+        if b.dtype.kind == "c":  # A finite number's modulus may overflow.
+            halved = np.abs(b / 2) * self.rtol * 2
+            allowed = np.where(np.isinf(allowed), halved, allowed * self.rtol)
+        else:
+            allowed *= self.rtol
         if self.atol:
             allowed += self.atol
         return allowed
@@ -177,13 +197,21 @@ class Close(Rule):
             return np.zeros(a.shape, bool)
         return equal | ((a != a) & (b != b)) if self.equal_nan else equal
 
-    def _holds_for_objects(self, a: Any, b: Any) -> bool:
-        if _is_number(a) and _is_number(b):
-            if a != a or b != b:
-                return bool(self.equal_nan and a != a and b != b)
-            if a == b or np.inf in (abs(a), abs(b)):
-                return bool(a == b)
-            return bool(abs(a - b) <= self.atol + self.rtol * abs(b))
+    def _holds_for_numbers(self, a: numbers.Complex, b: numbers.Complex) -> bool:
+        if a != a or b != b:
+            return bool(self.equal_nan and a != a and b != b)
+        if not (_is_finite(a) and _is_finite(b)):
+            return bool(a == b)
+        # Python would round a large integer before it subtracts a float.
+        x, y = (_exact(a.real), _exact(a.imag)), (_exact(b.real), _exact(b.imag))
+        if x == y or math.inf in (self.rtol, self.atol):
+            return True
+        gap = _modulus(x[0] - y[0], x[1] - y[1])
+        return gap <= Fraction(self.atol) + Fraction(self.rtol) * _modulus(*y)
+
+    def _holds_for_objects(self, a: object, b: object) -> bool:
+        if isinstance(a, numbers.Complex) and isinstance(b, numbers.Complex):
+            return self._holds_for_numbers(a, b)
         if isinstance(a, np.ndarray | jax.Array) or isinstance(b, np.ndarray):
             x, y = np.asarray(a), np.asarray(b)  # From a ragged array.
             return x.shape == y.shape and self.holds_everywhere(x.ravel(), y.ravel())
@@ -203,14 +231,14 @@ class WithinUlps(Rule):
     maxulp: float
     equal_nan: bool = True
 
-    def refusal(self, *operands: Any) -> str | None:
+    def refusal(self, *operands: Typed) -> str | None:
         a, b = operands
         return "shapes differ" if a.shape != b.shape else Close().refusal(a, b)
 
     def holds(self, *values: Values) -> Values:
         equal = Close(equal_nan=self.equal_nan)
         steps = _ulps(*values)
-        if steps is None:
+        if steps is None or not self.maxulp:  # Counting rounds 64-bit integers.
             return equal.holds(*values)
         a, b = map(widened, values)
         finite = np.isfinite(a) & np.isfinite(b)
@@ -235,6 +263,9 @@ class WithinUlps(Rule):
 class Finite(Rule):
     """No NaN and no infinity. An opaque object fails, since it could hide either."""
 
+    def is_opaque(self, value: object) -> bool:
+        return not isinstance(value, numbers.Complex | str | bytes | enum.Enum)
+
     def holds(self, *values: Values) -> Values:
         x = widened(values[0])
         if x.dtype.kind == "O":
@@ -252,7 +283,7 @@ class Finite(Rule):
 
     def text(self, *elements: Values) -> str:
         (x,) = elements
-        opaque = x.dtype.kind == "O" and not _is_number(x.flat[0])
+        opaque = x.dtype.kind == "O" and self.is_opaque(x.flat[0])
         return element_text(x) + (" is not an array or a number" if opaque else "")
 
 
@@ -284,23 +315,41 @@ class Between(Rule):
 
 @dataclasses.dataclass(frozen=True)
 class Divisible(Rule):
+    """`a` is a whole multiple of `b`, which is not 0."""
+
     def holds(self, *values: Values) -> Values:
-        a, b = (widened(value).astype(object) for value in values)
-        good: Values = (b != 0) & (a % np.where(b != 0, b, 1) == 0)
-        return good
+        a, b = (widened(value).ravel().tolist() for value in values)
+        return np.array(list(map(_divides, b, a)), bool).reshape(values[0].shape)
 
     def text(self, *elements: Values) -> str:
         return " is not divisible by ".join(map(element_text, elements))
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Complex)
+def _divides(b: float, a: float) -> bool:
+    if not (b and _is_finite(a) and _is_finite(b)):
+        return a == 0 and abs(b) == math.inf
+    return _exact(a) % _exact(b) == 0
 
 
-def _is_finite(value: Any) -> bool:
+def _exact(x: object) -> Fraction:
+    """Returns a finite real number of any type as a fraction."""
+    if isinstance(x, numbers.Rational):
+        return Fraction(int(x.numerator), int(x.denominator))
+    if isinstance(x, np.floating):
+        return Fraction(*x.as_integer_ratio())
+    assert isinstance(x, SupportsFloat)
+    return Fraction(float(x))
+
+
+def _modulus(real: Fraction, imaginary: Fraction) -> Fraction:
+    small, large = sorted((abs(real), abs(imaginary)))
+    return large and large * Fraction(math.hypot(1, small / large))
+
+
+def _is_finite(value: object) -> bool:
     if isinstance(value, numbers.Rational | str | bytes | enum.Enum):
         return True
-    return _is_number(value) and cmath.isfinite(value)
+    return isinstance(value, numbers.Complex) and cmath.isfinite(value)
 
 
 def _inexact(x: Values) -> Values:

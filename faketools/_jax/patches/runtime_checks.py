@@ -1,61 +1,117 @@
-"""Probes: checks inside a compiled program that call the host only when in doubt.
+"""Checks inside a compiled program that call the host only when in doubt.
 
-A probe is a primitive with no output and with the effect of `jax.debug.callback`, so
+A check is a primitive with no output and with the effect of `jax.debug.callback`, so
 no transformation drops it or has to thread an error through the program. It
 differentiates to nothing, and vmap only notes where the batch axis went. When lowered
-it becomes `if probe.suspects(values): probe.inspect(values)`, on every device.
+it becomes `if check.may_fail(values): check.inspect(values)`, on every device.
+
+Two things would lose a check all the same. XLA skips the test of a loop whose length
+it can count, which `loop_tests_kept` prevents. And reverse mode never computes
+tangents, so a check of one is refused.
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
-from numpy.typing import NDArray
 
 from faketools._jax.extend import core
-from faketools._jax.patches.patch import wrapped
+from faketools._jax.patches.patch import patched_item, wrapped
 from faketools._jax.private import private
 from faketools._jax.tracers import Axes, Level
+from faketools._jax.tracing import current_trace, with_ancestors
+from faketools._jax.types import Jaxpr, LoweringRuleContext
+from faketools._jax.unknowns import Aspect, why_unknown
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+# JAX cannot compile a check in these, and removes it if their result is not used.
+_COMBINERS = ("reduce comp", "reduce_window comp", "reduction_jaxpr")
+_NO_CALLBACKS = (
+    "they are inside the function of a reduce, reduce_window or scatter, which cannot "
+    "call the host. Assert on its operands or on its result."
+)
+_NO_TANGENTS = (
+    "they are tangents, or the inputs of a transposed function, which reverse mode "
+    "never computes. Assert on the primal values, or use jax.jvp, or assert on the "
+    "cotangents in a custom_vjp rule."
+)
 
 
 class Origin(NamedTuple):
     """Which of `copies` devices, all meant to hold the same values, is reporting.
 
-    `device` is None if the probe was not compiled.
+    `device` is None if the check was not compiled, and a number if JAX did not say
+    which devices the program runs on.
     """
 
-    device: Any
+    device: jax.Device
     copies: int
 
 
-class Probe(Protocol):
+class RuntimeCheck(Protocol):
     @property
     def after_run(self) -> Callable[[], None] | None:
-        """What the thread that starts a program with this probe calls next."""
+        """What the thread that starts a program with this check calls next."""
 
-    def suspects(self, values: Sequence[Any], axes: Sequence[Axes]) -> Any:
+    def refusal(self, reason: str) -> BaseException:
+        """Returns the error to raise when the check cannot run."""
+
+    def may_fail(self, values: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
         """Traced. Returns a boolean scalar, false only if all is surely well."""
 
     def inspect(
-        self, values: Sequence[Any], axes: Sequence[Axes], origin: Origin
+        self,
+        values: Sequence[jax.Array | np.ndarray],
+        axes: Sequence[Axes],
+        origin: Origin,
     ) -> None:
         """Runs on any thread. From compiled code, keys come as void elements."""
 
 
-def insert(probe: Probe, values: Sequence[Any]) -> None:
-    """Adds a probe of `values` to the program that is being traced."""
+class Run(Protocol):
+    """A program that has been started on one device."""
+
+    def block_until_ready(self) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _Transposed:
+    """What is left of a check of tangents. It raises if it is ever run or compiled.
+
+    Raising sooner would be wrong: JAX transposes some functions just in case.
+    """
+
+    check: RuntimeCheck
+    after_run = None
+
+    def refusal(self, reason: str) -> BaseException:
+        return self.check.refusal(reason)
+
+    def may_fail(self, *_: object) -> NoReturn:
+        raise self.refusal(_NO_TANGENTS)
+
+    inspect = may_fail
+
+
+def insert(check: RuntimeCheck, values: Sequence[jax.Array]) -> None:
+    """Adds a check of `values` to the program that is being traced."""
+    for trace in with_ancestors(current_trace()):
+        info = getattr(getattr(trace, "frame", None), "debug_info", None)
+        if getattr(info, "traced_for", None) in _COMBINERS:
+            raise check.refusal(_NO_CALLBACKS)
     axes = tuple(tuple(range(value.ndim)) for value in values)
-    _primitive().bind(*values, probe=probe, axes=axes)
+    _primitive().bind(*values, check=check, axes=axes)
 
 
-def runs_under_way() -> list[Any]:
-    """Returns something to block on for each device running this thread's probes."""
+def runs_under_way() -> list[Run]:
+    """Returns something to block on for each device running this thread's checks."""
     return list(private("dispatch", "runtime_tokens").output_runtime_tokens.values())
 
 
@@ -90,38 +146,109 @@ def _primitive() -> core.Primitive:
     effects = {private("debugging", "debug_effect")}
     primitive.def_effectful_abstract_eval(lambda *_, **__: ([], effects))
 
-    def run(*values: Any, probe: Probe, axes: Sequence[Axes]) -> list[Any]:
-        probe.inspect(values, axes, Origin(None, 1))
+    def run(
+        *values: jax.Array, check: RuntimeCheck, axes: Sequence[Axes]
+    ) -> list[None]:
+        check.inspect(values, axes, Origin(None, 1))
         return []
 
-    def differentiate(primals: Any, _: Any, **params: Any) -> Any:
+    def differentiate(
+        primals: Sequence[jax.Array], _: object, **params: object
+    ) -> object:
         return primitive.bind(*primals, **params), []
 
-    def batch(values: Any, dims: Any, *, probe: Probe, axes: Sequence[Axes]) -> Any:
+    def batch(
+        values: Sequence[jax.Array],
+        dims: Sequence[int | None],
+        *,
+        check: RuntimeCheck,
+        axes: Sequence[Axes],
+    ) -> object:
         inner = [a.depth for each in axes for a in each if isinstance(a, Level)]
         level = Level(min(inner, default=0) - 1)
         axes = tuple(
             each if dim is None else (*each[:dim], level, *each[dim:])
             for each, dim in zip(axes, dims, strict=True)
         )
-        return primitive.bind(*values, probe=probe, axes=axes), []
+        return primitive.bind(*values, check=check, axes=axes), []
+
+    def transpose(
+        _: object, *values: object, check: RuntimeCheck, axes: Sequence[Axes]
+    ) -> list[None]:
+        if any(map(ad.is_undefined_primal, values)):
+            primitive.bind(check=_Transposed(check), axes=())
+        return [None] * len(values)
 
     primitive.def_impl(run)
     ad.primitive_jvps[primitive] = differentiate
-    ad.primitive_transposes[primitive] = lambda _, *values, **__: [None] * len(values)
+    ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, lower)
     private("dispatch", "prim_requires_devices_during_lowering").add(primitive)
     return primitive
 
 
-def lower(ctx: Any, *operands: Any, probe: Probe, axes: Sequence[Axes]) -> Any:
-    """The lowering rule of a probe."""
-    if probe.after_run:
+@functools.lru_cache(maxsize=32)  # Every chexified call patches and restores these.
+def entry_with(entry: Any, wrapper: Callable[..., object], *args: Hashable) -> object:
+    """Returns an entry for JAX's lowering tables that calls `wrapper(rule, *args)`."""
+    rule = functools.partial(wrapper, entry.rule, *args)
+    return dataclasses.replace(entry, rule=rule)
+
+
+def loop_tests_kept() -> contextlib.AbstractContextManager[None]:
+    """Makes the checks in the test of a `while_loop` run on every turn."""
+    rules, loop = private("interpreters.mlir", "_lowerings"), jax.lax.while_p
+    return patched_item(rules, loop, entry_with(rules[loop], _lower_loop))
+
+
+def _lower_loop(
+    original: Callable[..., Sequence[object]],
+    ctx: LoweringRuleContext,
+    *operands: object,
+    **params: Any,
+) -> object:
+    """Moves a test that holds checks into the body, and carries its result."""
+    test_jaxpr: Jaxpr = params["cond_jaxpr"]
+    kinds = private("debugging", "DebugEffect"), private("checkify", "ErrorEffect")
+    if not any(isinstance(effect, kinds) for effect in test_jaxpr.effects):
+        return original(ctx, *operands, **params)
+    test, body = core.jaxpr_as_fun(test_jaxpr), core.jaxpr_as_fun(params["body_jaxpr"])
+    first = params["cond_nconsts"]
+    second = first + params["body_nconsts"]
+
+    def loop(*values: jax.Array) -> list[jax.Array]:
+        def tested(carry: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+            return test(*values[:first], *carry)[0], carry
+
+        turn = lambda state: tested(body(*values[first:second], *state[1]))
+        with jax.disable_jit(False):
+            start = tested(list(values[second:]))
+            return jax.lax.while_loop(lambda state: state[0], turn, start)[1]
+
+    if not params["cond_jaxpr"].out_avals[0].shape:
+        return mlir.lower_fun(loop)(ctx, *operands)
+    # Under vmap, JAX itself repeats the test in the body. Only the last one is missing.
+    results = original(ctx, *operands, **params)
+    avals = [*ctx.avals_in[:first], *ctx.avals_out]
+    last = ctx.replace(avals_in=avals, avals_out=[], tokens_out=None)
+    mlir.lower_fun(lambda *xs: test(*xs)[:0])(last, *operands[:first], *results)
+    return results
+
+
+def lower(
+    ctx: LoweringRuleContext,
+    *operands: object,
+    check: RuntimeCheck,
+    axes: Sequence[Axes],
+) -> object:
+    """The lowering rule of a check."""
+    if check.after_run:
         _follow_runs()
-        ctx.module_context.add_keepalive(_AfterRun(probe.after_run))
+        ctx.module_context.add_keepalive(_AfterRun(check.after_run))
     context = ctx.module_context.axis_context
     devices = getattr(context, "device_assignment", None)
+    if devices and (reason := why_unknown(devices[0], Aspect.VALUES)):
+        raise check.refusal(reason)
     if hasattr(context, "manual_axes"):  # Inside pmap or shard_map.
         mesh, manual = context.mesh.abstract_mesh, context.manual_axes
     else:
@@ -136,16 +263,16 @@ def lower(ctx: Any, *operands: Any, probe: Probe, axes: Sequence[Axes]) -> Any:
     )
     dtypes = [(aval.dtype, aval.shape) for aval in ctx.avals_in]
 
-    def on_host(position: Any, *words: Any) -> None:
+    def on_host(position: jax.Array, *words: jax.Array) -> None:
         device = devices[int(position)] if devices else int(position)
         values = [_decoded(w, *like) for w, like in zip(words, dtypes, strict=True)]
-        probe.inspect(values, axes, Origin(device, copies))
+        check.inspect(values, axes, Origin(device, copies))
 
-    def call_host(*words: Any) -> None:
+    def call_host(*words: jax.Array) -> None:
         position = jax.lax.axis_index(spread) if spread else np.int32(0)
         jax.debug.callback(on_host, position, *words)
 
-    def on_each_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_each_device(function: _Function) -> _Function:
         if not spread:
             return function
         whole = PartitionSpec()
@@ -157,14 +284,14 @@ def lower(ctx: Any, *operands: Any, probe: Probe, axes: Sequence[Axes]) -> Any:
             check_vma=False,
         )
 
-    def program(*values: Any) -> list[Any]:
+    def program(*values: jax.Array) -> list[None]:
         # Without the barrier, XLA may test a value before it is rounded to its dtype.
         values = jax.lax.optimization_barrier(values)
-        suspect = probe.suspects(values, axes).astype(np.int32)
+        in_doubt = check.may_fail(values, axes).astype(np.int32)
         if spread:  # Copies may differ, yet all devices must take the same branch.
-            suspect = on_each_device(lambda x: jax.lax.pmax(x, spread))(suspect)
+            in_doubt = on_each_device(lambda x: jax.lax.pmax(x, spread))(in_doubt)
         report = lambda: on_each_device(call_host)(*map(_encoded, values))
-        jax.lax.cond(suspect > 0, report, lambda: None)
+        jax.lax.cond(in_doubt > 0, report, lambda: None)
         return []
 
     with _plain_settings(mesh):
@@ -175,7 +302,7 @@ def lower(ctx: Any, *operands: Any, probe: Probe, axes: Sequence[Axes]) -> Any:
 
 @contextlib.contextmanager
 def _plain_settings(mesh: AbstractMesh) -> Iterator[None]:
-    """Whatever strictness the user asked of their own code is not for a probe's."""
+    """Whatever strictness the user asked of their own code is not for a check's."""
     with (
         private("config", "_check_vma")(False),
         private("sharding_impls", "_internal_use_concrete_mesh")(
@@ -190,7 +317,7 @@ def _plain_settings(mesh: AbstractMesh) -> Iterator[None]:
         yield
 
 
-def _encoded(x: Any) -> Any:
+def _encoded(x: jax.Array) -> jax.Array:
     """A callback refuses small dtypes, and rounds 64-bit ones on other threads."""
     if not isinstance(x.dtype, np.dtype):
         return jax.random.key_data(x)
@@ -203,11 +330,11 @@ def _encoded(x: Any) -> Any:
     return x
 
 
-def _decoded(words: Any, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+def _decoded(words: jax.Array, dtype: object, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(words)
     if not isinstance(dtype, np.dtype):
         dtype = np.dtype(f"V{array.itemsize * np.prod(array.shape[len(shape) :])}")
     elif dtype.isbuiltin == 2:
         return array.astype(dtype)
-    decoded: NDArray[Any] = array.ravel().view(dtype).reshape(shape)
+    decoded: np.ndarray = array.ravel().view(dtype).reshape(shape)
     return decoded

@@ -6,17 +6,16 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from faketools._asserts.common.assertion import Failure, assertions
+from faketools._asserts.common.assertion import Failure, Misuse, assertions
 from faketools._asserts.compare import judge
-from faketools._asserts.compare.device_copies import summed
+from faketools._asserts.compare.device_copies import Array, summed
 from faketools._asserts.compare.judge import Operand, ValueCheck
-from faketools._asserts.compare.rules import Values
 from faketools._asserts.compare.traced import device_prefilter, pending
 from faketools._jax import tracing
 from faketools._jax.patches import runtime_checks
@@ -27,53 +26,68 @@ from faketools._util.text import device_names
 _serial_numbers = itertools.count()
 
 
+class _Input(NamedTuple):
+    """Stands for the traced value at `position` in the inputs of a check."""
+
+    position: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    sharding: object
+
+
 class TracedCheck:
     """One call of an assertion in a traced program. It keeps no tracer alive.
 
-    Without a lane it raises at once or, if compiled after all, when its program ends.
+    Without a slot it raises at once or, if compiled after all, when its program ends.
     """
 
     def __init__(
         self,
-        demand: ValueCheck,
-        rows: Mapping[int, Sequence[Any]],
+        check: ValueCheck,
+        rows: Mapping[int, Sequence[Array]],
         labels: Sequence[str],
-        lane: pending.CallSlot | None,
+        slot: pending.CallSlot | None,
     ) -> None:
-        self._labels, self._lane = labels, lane
-        self.after_run = None if lane else pending.raise_strays
-        self._number, self._line = next(_serial_numbers), frame_text(user_frame())
-        self._inputs: list[Any] = []
-        self._rows = {i: list(map(self._slot, row)) for i, row in rows.items()}
-        options = dict(demand.options)
+        self._labels, self._slot = labels, slot
+        self.after_run = None if slot else pending.raise_unowned
+        if slot is None:
+            pending.expect_unowned()
+        self._number = next(_serial_numbers)
+        self._line = f"Asserted at {frame_text(user_frame(skip_libraries=True))}"
+        self._inputs: list[jax.Array] = []
+        self._rows = {i: list(map(self._kept, row)) for i, row in rows.items()}
+        options = dict(check.options)
         variables = options.pop("custom_message_format_vars", None)
         self._variables = [
-            self._slot(x) if isinstance(x, jax.core.Tracer) else x
-            for x in (() if variables is None else variables)
+            self._kept(x) if isinstance(x, jax.core.Tracer) else x
+            for x in (() if variables is None else cast(Sequence[object], variables))
         ]
-        self._demand = demand._replace(options=options)
+        self._check = check._replace(options=options)
         names = tracing.mapped_axes()
-        self._replicas = [(n, self._slot(jax.lax.axis_index(n))) for n in names]
-        self._witnesses: dict[Any, list[Any]] = {}
+        self._replicas = [(n, self._kept(jax.lax.axis_index(n))) for n in names]
+        self._failing_devices: dict[object, list[jax.Device]] = {}
 
-    def _slot(self, x: Any) -> Operand:
-        """Returns a host operand, or one whose value is its place in the inputs."""
-        operand = Operand(x, tuple(range(x.ndim)), x.dtype, x.shape)
+    def _kept(self, x: Array) -> Operand | _Input:
+        """Keeps a copy of a host value, and makes any other an input."""
         if x.dtype == jax.dtypes.float0:
-            return operand._replace(value=np.zeros(x.shape, x.dtype))
+            return Operand.of(np.zeros(x.shape, x.dtype))
         if isinstance(x, np.ndarray):
-            return operand._replace(value=x.copy())
+            return Operand.of(x.copy())
         self._inputs.append(summed(x))
-        return operand._replace(value=len(self._inputs) - 1)
+        return _Input(len(self._inputs) - 1, x.dtype, x.shape, jax.typeof(x).sharding)
 
     def insert(self) -> None:
         inputs, self._inputs = self._inputs, []
         runtime_checks.insert(self, inputs)
 
     def __repr__(self) -> str:
-        return self._demand.name
+        return self._check.name
 
-    def suspects(self, values: Sequence[Any], axes: Sequence[Axes]) -> Any:
+    def refusal(self, reason: str) -> BaseException:
+        problem = Misuse(f"the values cannot be checked: {reason}", self._line)
+        return problem.of(self._check.name, self._check.options).error()
+
+    def may_fail(self, values: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
         fine = []
         for row in self._rows.values():
             operands = [_filled(x, values, axes) for x in row]
@@ -87,13 +101,13 @@ class TracedCheck:
                 for x, layout in zip(operands, layouts, strict=True)
             ]
             fine.append(
-                jnp.all(device_prefilter.surely_holds(self._demand.rule, lined_up))
+                jnp.all(device_prefilter.surely_holds(self._check.rule, lined_up))
             )
         return ~jnp.stack(fine).all()
 
     def inspect(
         self,
-        values: Sequence[Values],
+        values: Sequence[Array],
         axes: Sequence[Axes],
         origin: runtime_checks.Origin,
     ) -> None:
@@ -103,61 +117,66 @@ class TracedCheck:
         rows = {i: list(map(fill, row)) for i, row in self._rows.items()}
         replicas = [
             (name, index._replace(value=np.asarray(index.value)))
-            for name, index in ((name, fill(slot)) for name, slot in self._replicas)
+            for name, index in ((name, fill(kept)) for name, kept in self._replicas)
         ]
         order = tuple(int(index.value.min()) for _, index in replicas)
-        options = dict(self._demand.options)
+        options = dict(self._check.options)
         options["custom_message_format_vars"] = [
-            np.array(fill(x).value)[()] if isinstance(x, Operand) else x
+            np.array(fill(x).value)[()] if isinstance(x, Operand | _Input) else x
             for x in self._variables
         ]
-        demand = self._demand._replace(options=options)
         with _subnormals_kept():
             try:
-                problems = judge.judge(demand.rule, rows, replicas)
+                problems = judge.judge(self._check.rule, rows, replicas)
                 if not problems:
                     return
-                text = str(judge.failure(demand, problems, self._labels))
+                text = str(judge.failure(self._check, problems, self._labels))
             except Failure as misuse:
                 text = str(misuse)
         key = self, order
         # Each copy reports for itself, so the odd ones are known only in the end.
-        witnesses = self._witnesses.setdefault(key, [])
-        if origin.device not in witnesses:
-            witnesses.append(origin.device)
+        devices = self._failing_devices.setdefault(key, [])
+        if origin.device not in devices:
+            devices.append(origin.device)
 
         def error() -> BaseException:
-            seen = self._witnesses.pop(key, witnesses)
-            lines = [text, f"Asserted at {self._line}"]
+            seen = self._failing_devices.pop(key, devices)
+            lines = [text, self._line]
             if len(seen) < origin.copies:
                 lines.insert(1, f"Only in the copy on {_named(seen)}")
-            return Failure(*lines).of(demand.name, options).error()
+            return Failure(*lines).of(self._check.name, options).error()
 
-        if self._lane is None and origin.device is None:
+        # A check that is not compiled runs in its caller's thread, and that may be
+        # long after it was traced, as in the function that `jax.linearize` returns.
+        slot = pending.current_slot() if origin.device is None else self._slot
+        if slot is None and origin.device is None:
             raise error()
-        ledger = self._lane.ledger if self._lane else pending.strays
-        ledger.add(key, (self._number, *order), error)
+        failures = slot.failures if slot else pending.unowned
+        failures.add(key, (self._number, *order), error)
 
 
-def _filled(operand: Operand, values: Sequence[Any], axes: Sequence[Axes]) -> Operand:
-    if isinstance(operand.value, int):
-        return operand._replace(value=values[operand.value], axes=axes[operand.value])
-    return operand
+def _filled(
+    kept: Operand | _Input, values: Sequence[Array], axes: Sequence[Axes]
+) -> Operand:
+    if isinstance(kept, Operand):
+        return kept
+    i = kept.position
+    return Operand(values[i], axes[i], kept.dtype, kept.shape, kept.sharding)
 
 
-def _named(devices: list[Any]) -> str:
+def _named(devices: list[jax.Device]) -> str:
     if isinstance(devices[0], int):
         return f"device {', '.join(map(str, sorted(devices)))} of the automatic axes"
     return device_names(sorted(devices, key=lambda device: device.id))
 
 
-def _float_environment() -> Any:
+def _float_environment() -> ctypes.Array[ctypes.c_char]:
     saved = ctypes.create_string_buffer(256)
     _C.fegetenv(saved)
     return saved
 
 
-_C: Any = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
+_C = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
 _NORMAL_FLOATS = _float_environment()
 
 

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Set
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import ParamSpec, Protocol, TypeVar, cast
 
 import jax
 from jax.experimental import checkify
 
-from faketools._asserts.common.assertion import Forwarded, reports
+from faketools._asserts.common.assertion import Forwarded, Misuse, reports
 from faketools._asserts.compare.traced import pending
 from faketools._jax.tracing import is_staging
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util import between_tests
 from faketools._util.arguments import check_booleans
 from faketools._util.text import brief
@@ -72,41 +74,55 @@ def chexify(
         raise TypeError(
             f"chexify: errors must be a set from ChexifyChecks, got {brief(errors)}."
         )
-    ledger = pending.PendingFailures()
+    # A thread's later call raises only what that thread's own calls left behind.
+    by_thread: dict[int, pending.PendingFailures] = {}
+    function: Callable[..., object] = fn
     # Only the automatic checks need JAX to rewrite the program on every call.
-    rewrite = errors != ChexifyChecks.user
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not rewrite:
-            return fn(*args, **kwargs)
-        error, result = checkify.checkify(fn, frozenset(errors))(*args, **kwargs)
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(error)):
-            checkify.check_error(error)
-        else:
-            ledger.add_result(error)
-        return result
+    if errors != ChexifyChecks.user:
+        function = functools.partial(_checkified, fn, frozenset(errors))
 
     @reports
     def wait_checks() -> None:
-        pending.raise_first(ledger.take())
+        threads = list(by_thread.values())
+        pending.raise_first([error for each in threads for error in each.take()])
 
     @reports
     @functools.wraps(fn, updated=())
-    def chexified(*args: Any, **kwargs: Any) -> Any:
-        if ledger.has_failed():
-            pending.raise_first(ledger.take())
+    def chexified(*args: object, **kwargs: object) -> object:
+        failures = by_thread.get(threading.get_ident())
+        if failures and failures.has_failed():
+            pending.raise_first(failures.take())
         if is_staging():
-            if pending.current_lane() is None:
+            if pending.current_slot() is None:
                 raise Forwarded(RuntimeError(_INSIDE_A_TRACE))
-            return run(*args, **kwargs)  # The outer chexify reports for this one.
-        with pending.reporting_to(ledger):
-            result = run(*args, **kwargs)
+            return function(*args, **kwargs)  # The outer chexify reports for this one.
         if not async_check:
-            pending.raise_first(ledger.take())
-        return result
+            with pending.reporting_at_end():
+                return function(*args, **kwargs)
+        if failures is None:
+            failures = by_thread[threading.get_ident()] = pending.PendingFailures()
+        with pending.reporting_to(failures):
+            return function(*args, **kwargs)
 
     vars(chexified)["wait_checks"] = wait_checks
     return cast(Chexified[_Parameters, _Result], chexified)
+
+
+def _checkified(
+    fn: Callable[..., object], errors: _Errors, /, *args: object, **kwargs: object
+) -> object:
+    error, result = checkify.checkify(fn, errors)(*args, **kwargs)
+    slot = pending.current_slot()
+    flat = jax.tree.leaves(error)
+    if slot is None or any(isinstance(x, jax.core.Tracer) for x in flat):
+        checkify.check_error(error)
+    elif reason := next(
+        filter(None, (why_unknown(x, Aspect.VALUES) for x in flat)), ""
+    ):
+        raise Misuse(f"the program cannot be checked: {reason}").of("chexify", {})
+    else:
+        slot.failures.add_result(error)
+    return result
 
 
 def with_jittable_assertions(

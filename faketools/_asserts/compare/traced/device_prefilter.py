@@ -1,21 +1,22 @@
 """Quick tests, run on the device, that spare passing values a trip to the host.
 
-A screen never decides that a check fails. It answers "surely fine" or "ask the rule",
-and leaves a margin for everything in which XLA differs from NumPy: subnormal numbers
+They never decide that a check fails. They answer "surely fine" or "ask the rule",
+and leave a margin for everything in which XLA differs from NumPy: subnormal numbers
 count as zero, conversions round, and multiplications are fused.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from faketools._asserts.compare import rules
+from faketools._asserts.compare.device_copies import Array
 from faketools._util.prng_keys import is_key_dtype
 
+Mask = Array | bool
 
-def surely_holds(rule: rules.Rule, operands: list[Any]) -> Any:
+
+def surely_holds(rule: rules.Rule, operands: list[Array]) -> Mask:
     """Takes traced or NumPy arrays that broadcast together; returns a traced mask."""
     if not any(isinstance(x, np.ndarray) for x in operands) and is_key_dtype(
         operands[0].dtype
@@ -43,11 +44,11 @@ def surely_holds(rule: rules.Rule, operands: list[Any]) -> Any:
     return False
 
 
-def _is_numeric(dtype: Any) -> bool:
+def _is_numeric(dtype: np.dtype) -> bool:
     return not is_key_dtype(dtype) and rules.working_dtype(dtype).kind in "biufc"
 
 
-def _like(x: Any, dtype: Any) -> Any:
+def _like(x: Array, dtype: np.dtype) -> Array:
     """Gives a host constant the traced operand's dtype, if no value changes."""
     if isinstance(x, np.ndarray):
         x = rules.widened(x)
@@ -58,15 +59,15 @@ def _like(x: Any, dtype: Any) -> Any:
     return x
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
-def _bits(x: Any) -> Any:
+def _bits(x: Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, f"uint{rules.float_info(x.dtype).bits}")
 
 
-def _identical(a: Any, b: Any, equal_nan: bool) -> Any:
+def _identical(a: Array, b: Array, equal_nan: bool) -> Mask:
     if a.dtype != b.dtype:
         return False
     if a.dtype.kind == "c":
@@ -74,11 +75,11 @@ def _identical(a: Any, b: Any, equal_nan: bool) -> Any:
             a.imag, b.imag, equal_nan
         )
     if not _is_float(a):
-        return a == b
+        return jnp.equal(a, b)
     return (_bits(a) == _bits(b)) & (equal_nan | ~jnp.isnan(a))
 
 
-def _floats(*operands: Any) -> tuple[list[Any], Any]:
+def _floats(*operands: Array) -> tuple[list[jax.Array], jax.Array]:
     """Returns the operands in one float dtype, and a bound on what that lost."""
     kinds = [x.dtype.kind for x in operands]
     wide = jax.dtypes.canonicalize_dtype(complex if "c" in kinds else float)
@@ -87,14 +88,14 @@ def _floats(*operands: Any) -> tuple[list[Any], Any]:
     with np.errstate(all="ignore"):
         floats = [jnp.asarray(x.astype(wide)) for x in operands]
     info = rules.float_info(wide)
-    lost = 4 * info.tiny
+    lost = jnp.asarray(4 * info.tiny)
     for x, converted in zip(operands, floats, strict=True):
         if x.dtype != wide and x.dtype.itemsize >= 4:
             lost += jnp.abs(converted) * info.eps
     return floats, lost
 
 
-def _close(rule: rules.Close, a: Any, b: Any) -> Any:
+def _close(rule: rules.Close, a: Array, b: Array) -> Mask:
     same = _identical(a, b, rule.equal_nan)
     if not (rule.rtol or rule.atol):
         return same
@@ -104,10 +105,12 @@ def _close(rule: rules.Close, a: Any, b: Any) -> Any:
         with np.errstate(all="ignore"):
             rtol, atol = (min(t, float(np.float16(t))) for t in (rtol, atol))
         margin, lost = 0.99, lost + 2e-7
-    return same | (jnp.abs(x - y) + lost < margin * (atol + rtol * jnp.abs(y)))
+    size = jnp.abs(y)  # Infinite for some complex numbers that are not.
+    near = jnp.abs(x - y) + lost < margin * (atol + rtol * size)
+    return same | (near & jnp.isfinite(size))
 
 
-def _within_ulps(rule: rules.WithinUlps, a: Any, b: Any) -> Any:
+def _within_ulps(rule: rules.WithinUlps, a: Array, b: Array) -> Mask:
     if a.dtype != b.dtype or not _is_float(a) or a.dtype.itemsize < 2:
         return _identical(a, b, rule.equal_nan)
     x, y = _bits(a), _bits(b)
@@ -115,7 +118,7 @@ def _within_ulps(rule: rules.WithinUlps, a: Any, b: Any) -> Any:
     return near & jnp.isfinite(a) & jnp.isfinite(b)
 
 
-def _ordered(a: Any, b: Any, or_equal: bool | None) -> Any:
+def _ordered(a: Array, b: Array, or_equal: bool | None) -> Mask:
     if or_equal is None:
         return True
     (x, y), lost = _floats(a, b)

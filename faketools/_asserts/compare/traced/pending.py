@@ -12,14 +12,15 @@ import contextlib
 import contextvars
 import ctypes
 import dataclasses
+import functools
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import jax
+from jax.experimental.checkify import Error
 
 from faketools._asserts.common.assertion import Forwarded, assertions, reports
 from faketools._jax import cache_marks
@@ -29,23 +30,37 @@ from faketools._util.text import MAX_ROWS, clip
 
 _lock = threading.RLock()
 # A context variable, so that the threads of lock-step replicas inherit it.
-_lane: contextvars.ContextVar["CallSlot | None"] = contextvars.ContextVar(
-    "lane", default=None
+_current_slot: contextvars.ContextVar["CallSlot | None"] = contextvars.ContextVar(
+    "slot", default=None
 )
-_lanes: list["CallSlot"] = []
+_slots: list["CallSlot"] = []
 _uncollected: dict["PendingFailures", None] = {}
-_CHECKIFY: SharedPatch[None] = SharedPatch(lambda _: checkify.adapted(_current_sink))
+
+
+@contextlib.contextmanager
+def _patches(_: None) -> Iterator[None]:
+    with checkify.adapted(_current_sink), runtime_checks.loop_tests_kept():
+        yield
+
+
+_PATCHES = SharedPatch(_patches)
+_for_good = contextlib.ExitStack()
 
 Order = tuple[float, ...]
 _LAST: Order = (float("inf"),)
 
 
 class PendingFailures:
-    """The failures of one chexified function that nobody has been told about."""
+    """Failures that nobody has been told about yet.
 
-    def __init__(self) -> None:
+    While `reserved`, the call that they belong to will raise them, and `take_all`
+    leaves them alone.
+    """
+
+    def __init__(self, *, reserved: bool = False) -> None:
+        self.reserved = reserved
         self._failures: dict[Hashable, tuple[Order, Callable[[], BaseException]]] = {}
-        self._results: collections.deque[Any] = collections.deque()
+        self._results: collections.deque[Error] = collections.deque()
 
     def add(
         self, key: Hashable, order: Order, error: Callable[[], BaseException]
@@ -55,7 +70,7 @@ class PendingFailures:
             self._failures.setdefault(key, (order, error))
             _uncollected[self] = None
 
-    def add_result(self, error: Any) -> None:
+    def add_result(self, error: Error) -> None:
         """Keeps a `checkify.Error` that may still be on its way."""
         with _lock:
             self._results.append(error)
@@ -75,9 +90,9 @@ class PendingFailures:
 
     def take(self) -> list[BaseException]:
         """Waits for the checks, and hands over their failures in program order."""
-        for lane in list(_lanes):
-            if lane.ledger is self:
-                lane.wait()
+        for slot in list(_slots):
+            if slot.failures is self:
+                slot.wait()
         self.has_failed(wait=True)
         with _lock:
             failures, self._failures = self._failures, {}
@@ -86,18 +101,24 @@ class PendingFailures:
         return [error() for _, error in sorted(failures.values(), key=lambda f: f[0])]
 
 
-strays = PendingFailures()
+unowned = PendingFailures()
 """For checks that are compiled though jit is off, as in a `cond` inside pmap."""
 
 
+@functools.cache
+def expect_unowned() -> None:
+    """Keeps JAX patched from now on: such a check may be compiled at any time."""
+    _for_good.enter_context(_PATCHES.on(None))
+
+
 @reports
-def raise_strays() -> None:
+def raise_unowned() -> None:
     """Waits for the program that has just been started, and raises its failures."""
     _wait_for(runtime_checks.runs_under_way())
-    raise_first(strays.take())
+    raise_first(unowned.take())
 
 
-def _wait_for(runs: list[Any]) -> None:
+def _wait_for(runs: list[runtime_checks.Run]) -> None:
     for run in runs:
         # A program that crashed raises through its own outputs.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -106,11 +127,13 @@ def _wait_for(runs: list[Any]) -> None:
 
 @dataclasses.dataclass(eq=False)
 class CallSlot:
+    """Where the checks that were compiled for this slot report at the moment."""
+
     number: int
-    ledger: PendingFailures
+    failures: PendingFailures
     busy: bool = False
     thread: int = 0
-    runs: list[Any] = dataclasses.field(default_factory=list)
+    runs: list[runtime_checks.Run] = dataclasses.field(default_factory=list)
 
     def wait(self) -> None:
         runs = self.runs
@@ -123,60 +146,79 @@ class CallSlot:
         return 2 * self.number + (not assertions.enabled)
 
 
-def current_lane() -> CallSlot | None:
-    return _lane.get()
+def current_slot() -> CallSlot | None:
+    return _current_slot.get()
 
 
 @contextlib.contextmanager
-def reporting_to(ledger: PendingFailures) -> Iterator[None]:
-    """Checks that this thread starts in the block report to `ledger`."""
+def reporting_to(failures: PendingFailures) -> Iterator[None]:
+    """Checks that this thread starts in the block report to `failures`."""
     with _lock:
-        lane = next((lane for lane in _lanes if not lane.busy), None)
-        if lane is None:
-            lane = CallSlot(len(_lanes) + 1, ledger)
-            _lanes.append(lane)
-        lane.busy = True
-    outer = current_lane()
+        slot = next((slot for slot in _slots if not slot.busy), None)
+        if slot is None:
+            slot = CallSlot(len(_slots) + 1, failures)
+            _slots.append(slot)
+        slot.busy = True
+    outer = current_slot()
     try:
-        if lane.ledger is not ledger or lane.thread != threading.get_ident():
-            lane.wait()
-            lane.ledger, lane.thread = ledger, threading.get_ident()
-        _lane.set(lane)
-        with cache_marks.thread_marked(lane.mark()), _CHECKIFY.on(None):
+        if slot.failures is not failures or slot.thread != threading.get_ident():
+            slot.wait()
+            slot.failures, slot.thread = failures, threading.get_ident()
+        _current_slot.set(slot)
+        with cache_marks.thread_marked(slot.mark()), _PATCHES.on(None):
             yield
     finally:
-        _lane.set(outer)
+        _current_slot.set(outer)
         with _lock:
-            lane.runs, lane.busy = runtime_checks.runs_under_way() or lane.runs, False
+            slot.runs, slot.busy = runtime_checks.runs_under_way() or slot.runs, False
+
+
+@contextlib.contextmanager
+def reporting_at_end() -> Iterator[None]:
+    """Waits for the checks that the block starts, and raises their failures only."""
+    failures = PendingFailures(reserved=True)
+    try:
+        try:
+            with reporting_to(failures):
+                yield
+        except Exception as error:  # A failed check may well be its cause.
+            _add_notes(error, failures.take())
+            raise
+        raise_first(failures.take())
+    finally:
+        failures.reserved = False
 
 
 def take_all() -> list[BaseException]:
-    for lane in list(_lanes):
-        lane.wait()
-    return [error for ledger in list(_uncollected) for error in ledger.take()]
+    for slot in list(_slots):
+        slot.wait()
+    free = [failures for failures in list(_uncollected) if not failures.reserved]
+    return [error for failures in free for error in failures.take()]
 
 
 def raise_first(errors: list[BaseException]) -> None:
     """Raises the first error, if there is one, with the others as notes."""
-    if not errors:
-        return
-    first, *others = errors
+    if errors:
+        _add_notes(errors[0], errors[1:])
+        raise Forwarded(errors[0])
+
+
+def _add_notes(first: BaseException, others: list[BaseException]) -> None:
     for other in others[:MAX_ROWS]:
         first.add_note(f"Also failed: {clip(str(other), 600)}")
     if len(others) > MAX_ROWS:
         first.add_note(f"... and {len(others) - MAX_ROWS} more")
-    raise Forwarded(first)
 
 
-def _is_ready(error: Any) -> bool:
+def _is_ready(error: Error) -> bool:
     arrays = (x for x in jax.tree.leaves(error) if hasattr(x, "is_ready"))
     return all(x.is_ready() for x in arrays)
 
 
 def _current_sink() -> checkify.Sink | None:
-    if (lane := current_lane()) is None:
+    if (slot := current_slot()) is None:
         return None
-    return lambda key, error: lane.ledger.add_error(key, error)
+    return lambda key, error: slot.failures.add_error(key, error)
 
 
 @atexit.register
