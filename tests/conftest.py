@@ -1,5 +1,6 @@
 """The suite starts from one CPU device, as on a laptop."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -57,9 +58,13 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(call):
-    """On the oldest JAX, a test is skipped when it reaches a feature that refuses it."""
+    """On the minimum JAX, a test is skipped if it reaches a feature that needs more."""
     report = yield
-    if call.excinfo and re.search(r"faketools\.\w+ needs JAX", str(call.excinfo.value)):
+    if (
+        call.excinfo
+        and importlib.metadata.version("jax").startswith("0.9.")
+        and re.search(r"faketools\.\w+ needs JAX", str(call.excinfo.value))
+    ):
         report.outcome = "skipped"
         report.longrepr = (*report.location[:2], "Needs a newer JAX.")
     return report

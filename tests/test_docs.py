@@ -6,6 +6,8 @@ import re
 import pytest
 from support import ROOT, run_code, run_python
 
+import faketools
+
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S)
 TEST_FILE = re.compile(r"# (test_\w+\.py|conftest\.py)\n")
 ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -116,3 +118,10 @@ def test_links_lead_somewhere():
         target = page.parent / path if path else page
         assert target.exists(), f"{page.name} links to {path}"
         assert not anchor or anchor in anchors(target), f"{page.name}: #{anchor}"
+
+
+def test_the_reference_has_each_public_name_once():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert (
+        sorted(re.findall(r"^::: faketools\.(\w+)$", text, re.M)) == faketools.__all__
+    )
