@@ -8,8 +8,11 @@ all-reduce and slice. Each of these gives one record.
 
 import dataclasses
 import re
+from collections.abc import Hashable, Sequence
 
-from faketools._programs import hlo
+from faketools._programs import device_groups, hlo, loops, widening
+from faketools._programs.device_groups import MeshShape
+from faketools._programs.sources import own_line
 from faketools._util.text import clip
 
 KINDS = (
@@ -27,9 +30,7 @@ KINDS = (
 _KIND_OF = {kind.replace("_", "-"): kind for kind in KINDS}
 _PHASE = re.compile(r"-(start|update|done)$")
 _COLLECTIVE_OPCODE = re.compile(r"^all-|-all-|collective|reduce-scatter")
-_COLLECTIVE_ATTRIBUTE = re.compile(
-    r", (replica_groups|source_target_pairs|channel_id)="
-)
+_COLLECTIVE_ATTRIBUTES = {"replica_groups", "source_target_pairs", "channel_id"}
 _COLLECTIVE_TARGET = re.compile(
     r"(?<![a-z])all[-_]?(reduce|gather|to[-_]?all)|(?-i:All(Reduce|Gather|ToAll))|"
     r"reduce[-_]?scatter|collective|nccl|rccl|shmem",
@@ -39,6 +40,8 @@ _COLLECTIVE_TARGET = re.compile(
 _COMMUNICATING_KERNEL = re.compile(
     r"(has_communication|uses_xla_collective_metadata)\W+true"
 )
+_WITH_GLOBAL_IDS = ("all_reduce", "all_gather", "reduce_scatter")
+_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?([\d{}, ]*)')
 _FUSION_START, _FUSION_DONE = '"AsyncCollectiveStart"', '"AsyncCollectiveDone"'
 
 
@@ -50,13 +53,24 @@ class Collective:
         kind: Such as `all_reduce`; the keyword that `assert_collectives` takes.
         shapes: The shape of each result on one device. There are several where the
             compiler has combined collectives.
-        dtypes: The element type of each result, as XLA spells it: `f32`, `s32`.
+        dtypes: The element type of each result, as XLA spells it: `f32`, `s32`. A
+            `bf16` that only the CPU's compiler widens is given as `bf16`.
         operand_shapes: The shape of each input on one device.
-        bytes: The size of the results on one device.
+        bytes: The size of the results on one device, for one run.
         group_size: How many devices take part in one exchange, if that is known.
         source: The `file:line` that it comes from, if that is known.
         op_name: The JAX operation that it comes from, with its scopes, or "".
         in_loop: Whether it is in a loop, and so may run many times.
+        axes: The mesh axes along which its devices differ, if the mesh is known.
+        runs: How many times one call of the program runs it, at most: the product of
+            the lengths of its loops. None if that depends on the data.
+
+    Example:
+        >>> with faketools.fake_devices(2):
+        ...     total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
+        ...     (found,) = faketools.collectives_of(total.lower(np.ones((2, 8), "f")))
+        >>> found.kind, found.bytes, found.axes
+        ('all_reduce', 32, ('i',))
     """
 
     __module__ = "faketools"
@@ -70,17 +84,26 @@ class Collective:
     source: str | None
     op_name: str
     in_loop: bool = False
+    axes: tuple[Hashable, ...] | None = None
+    runs: int | None = None
 
 
-def find(module: hlo.Module) -> list[Collective]:
+def find(
+    module: hlo.Module, meshes: Sequence[MeshShape], *, on_cpu: bool
+) -> list[Collective]:
     """Lists the collectives in program order, once for each place that calls them."""
-    return _Search(module).within(module.entry)
+    return _Search(module, meshes, on_cpu).within(module.entry)
 
 
 class _Search:
-    def __init__(self, module: hlo.Module) -> None:
-        self._module = module
+    def __init__(
+        self, module: hlo.Module, meshes: Sequence[MeshShape], on_cpu: bool
+    ) -> None:
+        self._module, self._meshes, self._on_cpu = module, meshes, on_cpu
         self._found: dict[str, list[Collective]] = {}
+        self._groups: dict[
+            tuple[str, bool], tuple[int | None, tuple[Hashable, ...] | None]
+        ] = {}
         self._fusion_started = False
 
     def within(self, name: str) -> list[Collective]:
@@ -100,14 +123,17 @@ class _Search:
     ) -> list[Collective]:
         opcode = _PHASE.sub("", instruction.opcode)
         if opcode not in _KIND_OF and _communicates(opcode, instruction):
+            target = instruction.attributes.get("custom_call_target", "")
+            source = own_line(self._module.stack(instruction))
+            what = clip(f"{instruction.opcode} {target}".strip())
             raise NotImplementedError(
                 "it has a collective that faketools does not know, so the list would "
-                f"be incomplete: {clip(instruction.opcode + instruction.rest, 300)}"
+                f"be incomplete: {what}" + (f" at {source}" if source else "")
             )
         if instruction.opcode.endswith(("-update", "-done")):
             return []
         if opcode in _KIND_OF:
-            if instruction.attribute("is_host_transfer") == "true":
+            if instruction.attributes.get("is_host_transfer") == "true":
                 return []  # A callback or an offload, with no other device involved.
             return [self._record(_KIND_OF[opcode], instruction, scope)]
         found = []
@@ -115,20 +141,45 @@ class _Search:
             inner = self.within(callee)
             if inner and opcode == "fusion":
                 inner = self._fused(instruction, callee, inner)
+            if inner and opcode in ("while", "scan"):
+                inner = self._repeated(instruction, scope, callee, inner)
             found += inner
-        if opcode in ("while", "scan"):
-            return [dataclasses.replace(each, in_loop=True) for each in found]
-        if any(each.source is None for each in found):
-            source = self._module.source(instruction.metadata())
-            return [dataclasses.replace(c, source=c.source or source) for c in found]
+        if opcode != "while" and any(each.source is None for each in found):
+            source = own_line(self._module.stack(instruction))
+            name = instruction.metadata().get("op_name", "")
+            return [
+                dataclasses.replace(
+                    each, source=each.source or source, op_name=each.op_name or name
+                )
+                for each in found
+            ]
         return found
+
+    def _repeated(
+        self,
+        loop: hlo.Instruction,
+        scope: hlo.Computation,
+        callee: str,
+        inner: list[Collective],
+    ) -> list[Collective]:
+        turns = loops.trip_count(self._module, loop, scope)
+        if turns is not None and loop.attributes["condition"].lstrip("%") == callee:
+            turns += 1
+        return [
+            dataclasses.replace(
+                each,
+                in_loop=True,
+                runs=None if turns is None or each.runs is None else turns * each.runs,
+            )
+            for each in inner
+        ]
 
     def _fused(
         self, fusion: hlo.Instruction, callee: str, inner: list[Collective]
     ) -> list[Collective]:
         body = self._module.computations[callee].values()
         targets = {
-            each.attribute("custom_call_target")
+            each.attributes.get("custom_call_target")
             for each in body
             if each.opcode == "custom-call"
         }
@@ -154,29 +205,59 @@ class _Search:
     def _record(
         self, kind: str, instruction: hlo.Instruction, scope: hlo.Computation
     ) -> Collective:
-        results = hlo.arrays(_result_shape(kind, instruction))
+        if self._on_cpu and instruction.opcode in _KIND_OF:
+            results = widening.as_asked(self._module, instruction, scope)
+        else:
+            results = hlo.arrays(_result_shape(kind, instruction))
         shapes = (scope[name].shape for name in instruction.operands() if name in scope)
-        metadata = instruction.metadata()
+        group_size, axes = self._devices(kind, instruction)
         return Collective(
             kind,
             shapes=tuple(result.shape for result in results),
             dtypes=tuple(result.dtype for result in results),
             operand_shapes=tuple(a.shape for text in shapes for a in hlo.arrays(text)),
             bytes=sum(result.bytes for result in results),
-            group_size=self._group_size(kind, instruction),
-            source=self._module.source(metadata),
-            op_name=metadata.get("op_name", ""),
+            group_size=group_size,
+            source=own_line(self._module.stack(instruction)),
+            op_name=instruction.metadata().get("op_name", ""),
+            axes=axes,
+            runs=1,
         )
 
-    def _group_size(self, kind: str, instruction: hlo.Instruction) -> int | None:
-        if kind in ("send", "recv"):
-            return hlo.linked_size(instruction.attribute("frontend_attributes") or "")
+    def _devices(
+        self, kind: str, instruction: hlo.Instruction
+    ) -> tuple[int | None, tuple[Hashable, ...] | None]:
+        """Returns the size of the largest group, and the mesh axes that it crosses."""
+        attributes = instruction.attributes
+        in_pairs = kind in ("send", "recv", "collective_permute")
         if kind == "collective_permute":
-            return hlo.linked_size(instruction.attribute("source_target_pairs") or "")
-        groups = instruction.attribute("replica_groups")
-        if groups is None or groups == "{}":
-            return self._module.device_count
-        return hlo.group_size(groups)
+            text = attributes.get("source_target_pairs", "")
+        elif in_pairs:
+            found = _SEND_PAIRS.search(attributes.get("frontend_attributes", ""))
+            text = found[1] if found else ""
+        else:
+            text = attributes.get("replica_groups", "{}")
+            # Without global ids these list replicas, of which jit has one.
+            by_replica = kind in _WITH_GLOBAL_IDS and "channel_id" in attributes
+            by_replica &= attributes.get("use_global_device_ids") != "true"
+            if text == "{}" or (by_replica and text == "{{0}}"):
+                text = f"[1,{self._module.device_count}]<=[{self._module.device_count}]"
+        if (text, in_pairs) not in self._groups:
+            read = (
+                device_groups.linked_groups
+                if in_pairs
+                else device_groups.replica_groups
+            )
+            groups = read(text)
+            self._groups[text, in_pairs] = (
+                (
+                    max(map(len, groups)),
+                    device_groups.axes_crossed(groups, self._meshes),
+                )
+                if groups
+                else (None, None)
+            )
+        return self._groups[text, in_pairs]
 
 
 def _result_shape(kind: str, instruction: hlo.Instruction) -> str:
@@ -191,16 +272,13 @@ def _result_shape(kind: str, instruction: hlo.Instruction) -> str:
 
 
 def _communicates(opcode: str, instruction: hlo.Instruction) -> bool:
-    if _COLLECTIVE_OPCODE.search(opcode):
-        return True
-    if _COLLECTIVE_ATTRIBUTE.search(instruction.rest) and _COLLECTIVE_ATTRIBUTE.search(
-        instruction.unquoted()
-    ):
+    attributes = instruction.attributes
+    if _COLLECTIVE_OPCODE.search(opcode) or _COLLECTIVE_ATTRIBUTES & attributes.keys():
         return True
     if opcode != "custom-call":
         return False
-    target = instruction.attribute("custom_call_target") or ""
+    target = attributes.get("custom_call_target", "")
     return target not in (_FUSION_START, _FUSION_DONE) and bool(
         _COLLECTIVE_TARGET.search(target)
-        or _COMMUNICATING_KERNEL.search(instruction.attribute("backend_config") or "")
+        or _COMMUNICATING_KERNEL.search(attributes.get("backend_config", ""))
     )

@@ -1,8 +1,9 @@
 """Reads the text of a compiled XLA program, in time linear in its length.
 
-Text is the one form of a compiled program that every backend gives. An instruction
-is a line, `%name = shape opcode(operands), attribute=value, ...`. Users choose names
-and strings, so nothing is ever decided by those.
+Text is the one form that shows an instruction's attributes on every backend. An
+instruction is `%name = shape opcode(operands), attribute=value, ...`, and a value may
+span lines. Users choose names and strings, so nothing is ever decided by those. Nothing
+is skipped: text that fits no rule is an error.
 """
 
 import codecs
@@ -10,23 +11,44 @@ import dataclasses
 import functools
 import math
 import re
-import sysconfig
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+from faketools._jax.compiled.operations import Frame
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_QUOTED = re.compile(rf"{_STRING}|'[^']*'")
-_TOKEN = re.compile(rf"{_QUOTED.pattern}|[(\[{{]|[)\]}}]|,")
-_COMPUTATION = re.compile(r"\s*(ENTRY )?%?([^\s(=]+)(?: \(.*\) -> .*)? \{$")
-# No shape has a space before a word that is followed by a parenthesis.
-_INSTRUCTION = re.compile(r"\s*(?:ROOT )?%?(\S+) = (.*?) ([a-z][\w-]*)\(")
-_ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<= ]*)\]")
+QUOTED = rf"{_STRING}|'[^'\n]*+'"
+# Each of these matches up to and including the next character that gives structure.
+_NEXT_MARK = re.compile(rf"""(?:[^"'()\[\]{{}},\n]++|{QUOTED})*+(.|\Z)""", re.DOTALL)
+_NEXT_BRACE = re.compile(rf'(?:[^"{{}}]++|{_STRING})*+([{{}}])', re.DOTALL)
+# These can hold a user's text unescaped, in which only braces and strings must pair up.
+_FREE_TEXT = ("frontend_attributes", "backend_config", "metadata")
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
+
+_SPACE = re.compile(r"\s*")
+_LINE_END = re.compile(r" *(?:\n|\Z)")
+_MODULE = re.compile(r"HloModule [^\s,]+")
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
-_CALLS = re.compile(
-    r", (?:calls|to_apply|body|condition|true_computation|false_computation|"
-    r"branch_computations|called_computations)=(\{[^}]*\}|[^,\s]+)"
+_TABLE = re.compile(rf"({'|'.join(_TABLES)})\n")
+_TABLE_ROW = re.compile(rf"(\d+) ({_STRING}|\{{[\w= ]*\}})\n")
+_COMPUTATION = re.compile(r"(ENTRY )?%?([^\s(=]+)(?: \(.*\) -> .*)? \{\n")
+_COMPUTATION_END = re.compile(r"\}")
+_NAME = re.compile(r"(ROOT )?%?([^\s=]+) = ")
+_PLAIN_SHAPE = re.compile(r"\w+\[[^\]\n]*\](?:\{[^{}\n]*\})?(?= )")
+_WORD = re.compile(r"\w*")
+_OPCODE = re.compile(r" ([a-z][\w-]*)(?=\()")
+_ATTRIBUTE = re.compile(r", ([\w-]+)=")
+_ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<= ]*)\]")
+_CALLS = (
+    "calls",
+    "to_apply",
+    "body",
+    "condition",
+    "true_computation",
+    "false_computation",
+    "branch_computations",
+    "called_computations",
 )
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
 class Array(NamedTuple):
@@ -34,124 +56,221 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
 
     @property
-    def bytes(self) -> int:
+    def bits(self) -> int:
+        """The size of one element."""
         width = re.search(r"\d+", self.dtype)
-        return math.ceil(math.prod(self.shape) * (int(width[0]) if width else 8) / 8)
+        return int(width[0]) if width else 8
+
+    @property
+    def bytes(self) -> int:
+        return (math.prod(self.shape) * self.bits + 7) // 8
 
 
 class Instruction(NamedTuple):
     name: str
     shape: str
     opcode: str
-    rest: str
-    """From the parenthesis after the opcode to the end of the line."""
-
-    def unquoted(self) -> str:
-        return _QUOTED.sub('""', self.rest)
+    inside: str
+    """What stands between the parentheses: operands, a constant or a number."""
+    attributes: dict[str, str]
 
     def callees(self) -> list[str]:
-        found = _CALLS.findall(self.unquoted()) if _CALLS.search(self.rest) else ()
+        found = (value for key, value in self.attributes.items() if key in _CALLS)
         return [name for names in found for name in re.findall(r"[^\s,{}%]+", names)]
 
     def operands(self) -> list[str]:
-        inside = next(pieces(self.rest))[1:-1]
-        return [
-            re.sub(r"/\*.*?\*/", "", piece).split()[-1].lstrip("%")
-            for piece in pieces(inside)
-        ]
-
-    def attribute(self, name: str) -> str | None:
-        found = list(pieces(self.rest))[1:]
-        for i, piece in enumerate(found):
-            if piece.startswith(f"{name}="):
-                # The devices of a mesh follow it after a comma.
-                more = [p for p in found[i + 1 : i + 2] if p.startswith("device_ids=")]
-                return " ".join([piece[len(name) + 1 :], *more])
-        return None
+        if self.opcode in ("constant", "parameter"):
+            return []
+        parts = _pieces(re.sub(r"/\*.*?\*/", "", self.inside))
+        return [part.split()[-1].lstrip("%") for part in parts]
 
     def metadata(self) -> dict[str, str]:
-        fields = re.findall(rf"(\w+)=({_STRING}|\w+)", self.attribute("metadata") or "")
+        text = self.attributes.get("metadata", "")
+        fields = re.findall(rf"(\w+)=({_STRING}|\w+)", text)
         return {key: _unescaped(value) for key, value in fields}
 
 
-Computation = dict[str, Instruction]
+class Computation(dict[str, Instruction]):
+    """The instructions of one function of a module, by name and in order."""
+
+    root: Instruction
+
+    @functools.cached_property
+    def users(self) -> dict[str, list[Instruction]]:
+        """The instructions that take each instruction as an operand."""
+        users: dict[str, list[Instruction]] = {name: [] for name in self}
+        for instruction in self.values():
+            for name in dict.fromkeys(instruction.operands()):
+                users[name].append(instruction)
+        return users
+
+    @functools.cached_property
+    def parameters(self) -> dict[int, Instruction]:
+        return {int(i.inside): i for i in self.values() if i.opcode == "parameter"}
 
 
 @dataclasses.dataclass
 class Module:
-    header: str
+    attributes: dict[str, str]
     entry: str = ""
     computations: dict[str, Computation] = dataclasses.field(default_factory=dict)
     tables: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)
 
-    @functools.cached_property
+    @property
     def device_count(self) -> int:
-        counts = re.findall(r", (?:num_partitions|replica_count)=(\d+)", self.header)
-        return math.prod(map(int, counts))
+        counts = "num_partitions", "replica_count"
+        return math.prod(int(self.attributes.get(name, 1)) for name in counts)
 
-    def source(self, metadata: dict[str, str]) -> str | None:
-        """Returns `file:line`, outside installed libraries if the stack allows."""
-        lines = self._stack(int(metadata.get("stack_frame_id", 0)))
-        if "source_file" in metadata and "source_line" in metadata:
-            lines.append(f"{metadata['source_file']}:{metadata['source_line']}")
-        own = (line for line in lines if not line.startswith(_LIBRARIES))
-        return next(own, lines[0] if lines else None)
+    def aliased_parameters(self) -> set[int]:
+        """Returns the numbers of the parameters whose buffers results take over."""
+        # A TPU takes very many arguments as the elements of one tuple.
+        aliases = self.attributes.get("input_output_alias", "")
+        found = re.findall(r"\((\d+), \{(\d*)\}", aliases)
+        return {int(element or parameter) for parameter, element in found}
 
-    def _stack(self, frame: int) -> list[str]:
+    def called(self, instruction: Instruction, attribute: str) -> Computation:
+        return self.computations[instruction.attributes[attribute].lstrip("%")]
+
+    def stack(self, instruction: Instruction) -> list[Frame]:
+        """Returns the Python calls that an instruction comes from, innermost first."""
+        metadata = instruction.metadata()
         files, _, locations, frames = (self.tables.get(name, {}) for name in _TABLES)
         # XLA prints parents one too high, which the first frame, having none, shows.
         offset = _field(frames.get(1, ""), "parent_frame_id")
-        lines = []
+        stack, frame = [], int(metadata.get("stack_frame_id", 0))
         while frame in frames:
             location = locations.get(_field(frames[frame], "file_location_id"), "")
             if file := files.get(_field(location, "file_name_id")):
-                lines.append(f"{_unescaped(file)}:{_field(location, 'line')}")
+                stack.append(Frame(_unescaped(file), _field(location, "line")))
             frame = min(_field(frames[frame], "parent_frame_id") - offset, frame - 1)
-        return lines
+        if "source_file" in metadata and "source_line" in metadata:
+            stack.append(Frame(metadata["source_file"], int(metadata["source_line"])))
+        return stack
 
 
 def parse(text: str) -> list[Module]:
     """Returns the modules in `text`; raises `ValueError` if it is not all HLO."""
-    modules: list[Module] = []
-    computation: Computation | None = None
-    table: dict[int, str] = {}
-    for line in text.split("\n"):
-        if computation is not None:
-            if found := _INSTRUCTION.match(line):
-                name, shape, opcode = found.groups()
-                rest = line[found.end() - 1 :]
-                computation[name] = Instruction(name, shape, opcode, rest)
-            elif re.match(r"\s*\}(, execution_thread=.*)?$", line):
-                computation = None
-            elif re.match(r"\s*(ROOT )?%\S+ = ", line):
-                raise ValueError(f"cannot read the instruction {line.strip()[:200]!r}")
-        elif line.lstrip().startswith("HloModule "):
-            modules.append(Module(line))
-        elif not modules:
-            continue
-        elif line in _TABLES:
-            table = modules[-1].tables[line] = {}
-        elif found := _COMPUTATION.match(line):
-            computation = modules[-1].computations[found[2]] = {}
-            if found[1]:
-                modules[-1].entry = found[2]
-        elif found := re.match(r"(\d+) (.*)", line):
-            table[int(found[1])] = found[2]
-    if not modules or not all(m.computations.get(m.entry) for m in modules):
+    reader, modules = _Reader(text), []
+    while reader.has_more():
+        modules.append(reader.module())
+    if not modules or not all(module.entry for module in modules):
         raise ValueError("its text is not an HLO module with an entry computation")
     return modules
 
 
-def pieces(text: str) -> Iterator[str]:
+class _Reader:
+    """A position in the text. Each method consumes what it is named for, or raises."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._at = text, 0
+
+    def has_more(self) -> bool:
+        self._take(_SPACE)
+        return self._at < len(self._text)
+
+    def module(self) -> Module:
+        self._need(_MODULE)
+        module = Module(self._attributes())
+        while self.has_more() and not _MODULE.match(self._text, self._at):
+            if title := self._take(_TABLE):
+                table = module.tables[title[1]] = {}
+                while row := self._take(_TABLE_ROW):
+                    table[int(row[1])] = row[2]
+                continue
+            is_entry, name = self._need(_COMPUTATION).groups()
+            module.computations[name] = self._computation()
+            if is_entry:
+                module.entry = name
+        return module
+
+    def _computation(self) -> Computation:
+        computation, root = Computation(), None
+        while not (self.has_more() and computation and self._take(_COMPUTATION_END)):
+            is_root, name = self._need(_NAME).groups()
+            if name in computation:
+                self._fail()
+            start = self._at
+            if not self._take(_PLAIN_SHAPE):  # A tuple, or a buffer: `b(f32[4])`.
+                self._take(_WORD)
+                self._parenthesised()
+            shape = self._text[start : self._at]
+            opcode = self._need(_OPCODE)[1]
+            computation[name] = Instruction(
+                name, shape, opcode, self._parenthesised(), self._attributes()
+            )
+            root = name if is_root else root
+        computation.root = computation[root or next(reversed(computation))]
+        self._attributes()
+        return computation
+
+    def _attributes(self) -> dict[str, str]:
+        """Reads to the end of the line on which the last value ends."""
+        attributes: dict[str, str] = {}
+        while key := self._take(_ATTRIBUTE):
+            start = self._at
+            if key[1] in _FREE_TEXT and self._text.startswith("{", start):
+                depth = 0
+                while depth := depth + (1 if self._need(_NEXT_BRACE)[1] == "{" else -1):
+                    pass
+            else:
+                self._value()
+            value = self._text[start : self._at]
+            if key[1] == "device_ids" and attributes:  # The rest of a `mesh[...]`.
+                attributes[next(reversed(attributes))] += f" device_ids={value}"
+            else:
+                attributes[key[1]] = value
+        self._need(_LINE_END)
+        return attributes
+
+    def _value(self) -> None:
+        """Stops before the first comma or line end that is outside all brackets."""
+        while (mark := self._need(_NEXT_MARK)[1]) in _CLOSING:
+            self._close(mark)
+        self._at -= len(mark)
+
+    def _parenthesised(self) -> str:
+        start = self._at
+        if not self._text.startswith("(", start):
+            self._fail()
+        self._at += 1
+        self._close("(")
+        return self._text[start + 1 : self._at - 1]
+
+    def _close(self, opening: str) -> None:
+        expected = [_CLOSING[opening]]
+        while expected:
+            mark = self._need(_NEXT_MARK)[1]
+            if mark in _CLOSING:
+                expected.append(_CLOSING[mark])
+            elif mark != "," and mark != expected.pop():
+                self._at -= len(mark)
+                self._fail()
+
+    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self._text, self._at):
+            self._at = found.end()
+        return found
+
+    def _need(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        return self._take(pattern) or self._fail()
+
+    def _fail(self) -> NoReturn:
+        start = self._text.rfind("\n", 0, self._at) + 1
+        line = self._text[start : start + 200].partition("\n")[0].strip()
+        number = self._text.count("\n", 0, start) + 1
+        raise ValueError(f"cannot read line {number} of its HLO text: {line!r}")
+
+
+def _pieces(text: str) -> Iterator[str]:
     """Splits at the commas that are outside all brackets and strings."""
     depth = start = 0
-    for token in _TOKEN.finditer(text):
-        if token[0] in "([{":
+    for token in _NEXT_MARK.finditer(text):
+        if token[1] in _CLOSING:
             depth += 1
-        elif token[0] in ")]}":
+        elif token[1] in _CLOSING.values():
             depth -= 1
-        elif token[0] == "," and not depth:
-            yield text[start : token.start()].strip()
+        elif token[1] == "," and not depth:
+            yield text[start : token.start(1)].strip()
             start = token.end()
     if last := text[start:].strip():
         yield last
@@ -159,7 +278,7 @@ def pieces(text: str) -> Iterator[str]:
 
 def elements(shape: str) -> list[str]:
     """Returns the parts of a tuple shape, or else the shape alone."""
-    return list(pieces(shape[1:-1])) if shape.startswith("(") else [shape]
+    return list(_pieces(shape[1:-1])) if shape.startswith("(") else [shape]
 
 
 def arrays(shape: str) -> list[Array]:
@@ -169,38 +288,6 @@ def arrays(shape: str) -> list[Array]:
         for dtype, sizes in _ARRAY.findall(shape)
         if dtype != "token"
     ]
-
-
-def group_size(groups: str) -> int | None:
-    """Returns the size of the largest group in `replica_groups`, in any format."""
-    if iota := re.match(r"\[\d+,(\d+)\]<=", groups):
-        return int(iota[1])
-    if re.fullmatch(r"\{[\d,{} ]*\}", groups):
-        lists = re.findall(r"\{([\d, ]+)\}", groups)
-        return max((ids.count(",") + 1 for ids in lists), default=None)
-    name = rf"({_QUOTED.pattern}|\w+)"
-    mesh = re.fullmatch(
-        rf"mesh\[((?:{_QUOTED.pattern}|[^\]'\"])*)\][^{{]*\{{(.*)\}}", groups
-    )
-    if not mesh:
-        return None
-    sizes = dict(re.findall(rf"{name}=(\d+)", mesh[1]))
-    # `'x':(1)2` is a part of size 2 of the axis 'x'.
-    used = re.findall(rf"{name}(?::\(\d+\)(\d+))?", mesh[2])
-    if not all(part or axis in sizes for axis, part in used):
-        return None
-    return math.prod(int(part or sizes[axis]) for axis, part in used)
-
-
-def linked_size(pairs: str) -> int | None:
-    """Returns the most devices that `source_target_pairs` link to each other."""
-    linked: dict[str, set[str]] = {}
-    for pair in re.findall(r"\{(\d+), ?(\d+)\}", pairs):
-        small, large = sorted((linked.setdefault(d, {d}) for d in pair), key=len)
-        if small is not large:
-            large |= small
-            linked.update(dict.fromkeys(small, large))
-    return max(map(len, linked.values()), default=None)
 
 
 def _field(entry: str, name: str) -> int:

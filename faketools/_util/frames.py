@@ -11,7 +11,7 @@ PACKAGE_FOLDER = sys.modules[__name__.partition(".")[0]].__path__[0] + os.sep
 
 _NEVER_THE_USER = {"faketools", "jax", "jaxlib", "contextlib", "unittest", "absl"}
 _TEST_RUNNERS = {"_pytest", "pluggy", "runpy"}
-_LIBRARY_FOLDERS = tuple(
+LIBRARY_FOLDERS = tuple(
     folder + os.sep
     for folder in (
         sysconfig.get_path("stdlib"),
@@ -37,7 +37,7 @@ def user_frame(*, skip_libraries: bool = False) -> FrameType:
     for frame in outside if skip_libraries else ():
         if package_of(frame) in _TEST_RUNNERS:
             break
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
             return frame
     return outside[0] if outside else frames[-1]
 

@@ -1,12 +1,8 @@
-"""Lists and counts the collectives of a compiled program, the compiler's included."""
+"""`assert_collectives`: bounds the communication of a compiled program."""
 
-import collections
 import numbers
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
-
-import jax
+from collections.abc import Hashable, Mapping
+from typing import Unpack
 
 from faketools._asserts.common.assertion import (
     Failure,
@@ -15,135 +11,155 @@ from faketools._asserts.common.assertion import (
     Options,
     assertion,
 )
-from faketools._jax.compiled import fake_programs
-from faketools._jax.compiled.compile_events import definition_of
-from faketools._jax.patches.tiles import shows_tiles_to_cpu
-from faketools._programs import communication, hlo
-from faketools._programs.communication import Collective as Collective
+from faketools._programs import collectives, communication
+from faketools._programs.collectives import (
+    Collectives as Collectives,
+    collectives_of as collectives_of,
+)
+from faketools._util.sizes import parse_size
 from faketools._util.text import brief, bytes_text, listing, table
 
-
-class Collectives(tuple[Collective, ...]):
-    """A program's `Collective` records, in program order. It prints as a table."""
-
-    __module__ = "faketools"
-
-    __slots__ = ()
-
-    def counts(self) -> dict[str, int]:
-        """Returns how many there are of each kind, as `assert_collectives` takes."""
-        return dict(collections.Counter(collective.kind for collective in self))
-
-    def __repr__(self) -> str:
-        if not self:
-            return "no collectives"
-        rows = [("kind", "result", "bytes", "group", "source"), *_rows(self)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, r, widths)).rstrip() for r in rows)
+_ADVICE = (
+    "Lower it with arguments that are sharded over several devices, which "
+    "faketools.fake_devices(n) provides."
+)
 
 
-def collectives_of(program: jax.stages.Lowered | jax.stages.Compiled) -> Collectives:
-    """Lists the collectives in a program as it is after partitioning.
+class _Default(int):
+    """A count of 0 that the caller did not write."""
 
-    Those that the compiler inserted are included. A collective in a loop is listed
-    once, and so is an asynchronous start with its end.
 
-    Args:
-        program: `jax.jit(f).lower(*args)`, which gets compiled but not run, or the
-            result of its `compile()`.
-
-    Raises:
-        ValueError: The program was lowered under a fake pmap, or has tiled layouts
-            and was lowered for a CPU outside `fake_layouts`.
-        NotImplementedError: It holds a collective that faketools does not know, or
-            the backend does not show it.
-    """
-    return _read("collectives_of", program)[0]
+_NONE = _Default()
 
 
 @assertion
 def assert_collectives(
-    program: jax.stages.Lowered | jax.stages.Compiled,
+    program: object,
     *,
-    all_reduce: int | range = 0,
-    all_gather: int | range = 0,
-    reduce_scatter: int | range = 0,
-    all_to_all: int | range = 0,
-    ragged_all_to_all: int | range = 0,
-    collective_permute: int | range = 0,
-    collective_broadcast: int | range = 0,
-    collective_reduce: int | range = 0,
-    send: int | range = 0,
-    recv: int | range = 0,
+    all_reduce: int | range = _NONE,
+    all_gather: int | range = _NONE,
+    reduce_scatter: int | range = _NONE,
+    all_to_all: int | range = _NONE,
+    ragged_all_to_all: int | range = _NONE,
+    collective_permute: int | range = _NONE,
+    collective_broadcast: int | range = _NONE,
+    collective_reduce: int | range = _NONE,
+    send: int | range = _NONE,
+    recv: int | range = _NONE,
+    max_bytes: Mapping[Hashable, int | str] | None = None,
     **options: Unpack[Options],
 ) -> None:
-    """Checks how many collectives of each kind a partitioned program has.
+    """Checks the collectives of a partitioned program: how many, and how large.
 
-        assert_collectives(step.lower(state, batch), all_reduce=range(1, 4))
+    Each count is a number or a `range`, and kinds not named must be absent. With
+    `max_bytes` and no count, only the bytes are checked. Counts are of instructions,
+    not of loop turns, and come from the compiler of the devices that the program was
+    lowered for. Nothing is run.
 
-    Each count is a number or a `range`, and kinds not named must be absent. Counts
-    are of instructions, not of loop turns, and come from the compiler of the devices
-    that the program was lowered for. `collectives_of` says what `program` may be.
+    Args:
+        program: As for `collectives_of`, such as `step.lower(state, batch)`.
+        all_reduce: How many of this kind there must be, as for the nine below.
+        all_gather: A count.
+        reduce_scatter: A count.
+        all_to_all: A count.
+        ragged_all_to_all: A count.
+        collective_permute: A count.
+        collective_broadcast: A count.
+        collective_reduce: A count.
+        send: A count.
+        recv: A count.
+        max_bytes: A limit for each mesh axis named, such as `{"data": "64MiB"}`. It
+            bounds the results, on one device, of all collectives that cross the axis
+            in one call of the program. Every turn of a loop counts.
+        **options: The options of every assertion.
+
+    Raises:
+        AssertionError: A count is wrong, or a limit is exceeded.
+        MisuseError: A limit cannot be checked, as for an axis that the program lacks.
+        TypeError: As `collectives_of` does, and so for its other errors.
+
+    Example:
+        >>> with faketools.fake_devices(2):
+        ...     total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
+        ...     program = total.lower(np.ones((2, 8), "f"))
+        ...     faketools.assert_collectives(program, all_reduce=1, max_bytes={"i": 32})
     """
     arguments = locals()
-    allowed = {kind: _allowed(kind, arguments[kind]) for kind in communication.KINDS}
+    counts = {kind: arguments[kind] for kind in communication.KINDS}
+    allowed = {kind: _allowed(kind, count) for kind, count in counts.items()}
+    limits = _limits(max_bytes)
+    if limits and all(count is _NONE for count in counts.values()):
+        allowed = {}
     try:
-        found, device_count = _read("assert_collectives", program)
+        found, device_count, axes = collectives.read("assert_collectives", program)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Forwarded(error) from None
-    counts = found.counts()
-    wrong = [kind for kind in allowed if counts.get(kind, 0) not in allowed[kind]]
-    if not wrong:
+    seen = found.counts()
+    wrong = [kind for kind in allowed if seen.get(kind, 0) not in allowed[kind]]
+    totals = {axis: _bytes_over(axis, found, axes) for axis in limits}
+    over = [axis for axis in limits if totals[axis] > limits[axis]]
+    if not wrong and not over:
         return
-    summary = "; ".join(
-        f"found {counts.get(kind, 0)} {kind}, expected {_count_text(allowed[kind])}"
+    summary = [
+        f"found {seen.get(kind, 0)} {kind}, expected {_count_text(allowed[kind])}"
         for kind in wrong
+    ]
+    summary += (_excess_text(axis, totals[axis], limits[axis]) for axis in over)
+    culprits_first = sorted(
+        found,
+        key=lambda each: (
+            each.kind not in wrong and set(over).isdisjoint(each.axes or ()),
+            -each.bytes * (each.runs or 1),
+        ),
     )
-    culprits_first = sorted(found, key=lambda c: (c.kind not in wrong, -c.bytes))
-    lines = table(_rows(culprits_first, group="groups of "), len(found))
+    lines = table(collectives.rows(culprits_first, labelled=True), len(found))
     if device_count == 1:
-        lines.append(
-            "The program is for one device. Lower it with arguments that are sharded "
-            "over several, which faketools.fake_devices(n) provides."
-        )
-    raise Failure(summary, *lines)
+        lines.append(f"The program is for one device. {_ADVICE}")
+    raise Failure("; ".join(summary), *lines)
 
 
-def _read(caller: str, program: Any) -> tuple[Collectives, int]:
-    """Returns a program's collectives, and the number of its devices."""
-    unoptimised = ""
-    if isinstance(program, jax.stages.Lowered):
-        if shows_tiles_to_cpu(program):
-            raise ValueError(
-                f"{caller}: this program has tiled layouts, on which XLA's compiler "
-                "for the CPU can abort the process. Lower it and call this under "
-                "faketools.fake_layouts()."
-            )
-        unoptimised = program.as_text(debug_info=True)
-        program = program.compile()
-    if not isinstance(program, jax.stages.Compiled):
-        raise TypeError(
-            f"{caller}: program must be a Lowered or a Compiled, as from "
-            f"jax.jit(f).lower(*args), got {brief(program)}."
-        )
-    text = program.as_text() or ""
-    if fake_programs.is_fake(unoptimised or text, definition_of(program)):
-        raise ValueError(
-            f"{caller}: this program was lowered under fake_pmap or lockstep, which "
-            "run all replicas on one device, without collectives. Lower it under "
-            "faketools.fake_devices(n) instead."
+def _limits(max_bytes: object) -> dict[Hashable, int]:
+    if max_bytes is None:
+        return {}
+    if not isinstance(max_bytes, Mapping) or not max_bytes:
+        raise Misuse(
+            "max_bytes must map one or more mesh axes to sizes, such as "
+            f"{{'data': '64MiB'}}; got {brief(max_bytes)}."
         )
     try:
-        modules = hlo.parse(text)
-        found = Collectives(c for module in modules for c in communication.find(module))
-    except (ValueError, NotImplementedError) as error:
-        raise NotImplementedError(
-            f"{caller} cannot list this program's collectives: {error}"
-        ) from None
-    return found, max(module.device_count for module in modules)
+        return {axis: parse_size(size) for axis, size in max_bytes.items()}
+    except (TypeError, ValueError) as error:
+        raise Misuse(f"max_bytes: {error}") from None
 
 
-def _allowed(kind: str, count: Any) -> range:
+def _bytes_over(axis: Hashable, found: Collectives, axes: list[Hashable]) -> int:
+    if axis not in axes:
+        known = (
+            f"Its axes are {listing(list(map(repr, axes)))}."
+            if axes
+            else f"It has no mesh. {_ADVICE}"
+        )
+        raise Misuse(f"max_bytes names {axis!r}, which this program lacks. {known}")
+    crossing = [each for each in found if each.axes is None or axis in each.axes]
+    if unknown := [c for c in crossing if c.axes is None or c.runs is None]:
+        raise Misuse(
+            f"the bytes over axis {axis!r} cannot be checked: the devices of these "
+            "collectives, or the lengths of their loops, are not known",
+            *table(collectives.rows(unknown, labelled=True), len(unknown)),
+            "Give a loop a fixed length, or check its body as a program of its own.",
+        )
+    return sum(each.bytes * (each.runs or 0) for each in crossing)
+
+
+def _excess_text(axis: Hashable, total: int, limit: int) -> str:
+    sizes = bytes_text(total), bytes_text(limit)
+    if sizes[0] == sizes[1]:
+        sizes = f"{total} B", f"{limit} B"
+    return f"found {sizes[0]} over axis {axis!r}, expected at most {sizes[1]}"
+
+
+def _allowed(kind: str, count: object) -> range:
+    counts: object
     if isinstance(count, numbers.Integral) and not isinstance(count, bool):
         counts = range(int(count), int(count) + 1)
     else:
@@ -160,23 +176,3 @@ def _count_text(counts: range) -> str:
     if counts[0] == counts[-1]:
         return str(counts[0])
     return f"{counts[0]} to {counts[-1]}" if counts.step == 1 else str(counts)
-
-
-def _rows(found: Sequence[Collective], group: str = "") -> Iterator[tuple[str, ...]]:
-    for each in found:
-        results = [
-            f"{dtype}[{','.join(map(str, shape))}]"
-            for dtype, shape in zip(each.dtypes, each.shapes, strict=True)
-        ]
-        origin = (
-            os.path.basename(each.source or ""),
-            each.op_name.rpartition("/")[2].partition(":")[0].strip("()"),
-            "(in a loop)" if each.in_loop else "",
-        )
-        yield (
-            each.kind,
-            listing(results, 4),
-            bytes_text(each.bytes),
-            f"{group}{each.group_size or '?'}",
-            " ".join(filter(None, origin)),
-        )

@@ -1,13 +1,11 @@
 """Assertions on how arrays are laid out in device memory. They never read the data."""
 
-import collections
-import heapq
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Unpack, cast
 
 import jax
 from jax.experimental.layout import Format, Layout
+from jax.sharding import Sharding
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import (
@@ -20,7 +18,7 @@ from faketools._asserts.common.assertion import (
     reports,
 )
 from faketools._asserts.common.tree_prefix import expected_per_leaf
-from faketools._asserts.compiled.jitted_call import Call
+from faketools._asserts.compiled.donation import Donation
 from faketools._asserts.placement.sharding_text import (
     has_devices,
     layout_text,
@@ -28,11 +26,11 @@ from faketools._asserts.placement.sharding_text import (
 )
 from faketools._jax.compiled.layouts import is_plain, row_major, stored_layout
 from faketools._jax.tracing import without_derivatives
-from faketools._util.text import brief, describe, table
+from faketools._jax.unknowns import Aspect
 
 
 @assertion
-def assert_layout(tree: Any, expected: Any, **options: Unpack[Options]) -> None:
+def assert_layout(tree: object, expected: object, **options: Unpack[Options]) -> None:
     """Checks that every leaf is laid out in memory as `expected` says.
 
     What a `Layout` leaves unspecified matches anything, so a column-major array
@@ -43,6 +41,15 @@ def assert_layout(tree: Any, expected: Any, **options: Unpack[Options]) -> None:
         expected: A `Layout`, a `Format`, or a pytree prefix of them. A `Format` also
             fixes the sharding. An empty `Format()`, which `input_formats` has for an
             unused argument, leaves that part of the tree unchecked.
+        **options: The options of every assertion.
+
+    Raises:
+        AssertionError: A leaf has another layout, or none.
+        MisuseError: A leaf is being traced, or no leaf would be checked.
+
+    Example:
+        >>> from jax.experimental.layout import Layout
+        >>> faketools.assert_layout({"w": jnp.ones((2, 3))}, Layout((0, 1)))
     """
     wanted = expected_per_leaf(
         tree,
@@ -53,9 +60,9 @@ def assert_layout(tree: Any, expected: Any, **options: Unpack[Options]) -> None:
     rows = {
         i: (without_derivatives(leaf), *_layout_and_sharding(want))
         for i, (leaf, want) in enumerate(
-            zip(jax.tree.leaves(tree), wanted, strict=True)
+            zip(leaves.measured(tree), wanted, strict=True)
         )
-        if want != Format()
+        if leaf is not None and want != Format()
     }
     if not rows:
         raise Misuse("no leaf has an expected layout, so nothing would be checked.")
@@ -66,18 +73,21 @@ def assert_layout(tree: Any, expected: Any, **options: Unpack[Options]) -> None:
             "result, or on the out_info of its executable."
         )
         raise Misuse(str(leaves.failure(tree, problems, "cannot be checked", advice)))
+    leaves.refuse_unknown(tree, Aspect.LAYOUT)
+    if any(sharding is not None for *_, sharding in rows.values()):
+        leaves.refuse_unknown(tree, Aspect.SHARDING)
     if problems := {i: text for i, row in rows.items() if (text := _problem(*row))}:
         raise leaves.failure(tree, problems, "do not have the expected layout")
 
 
-def _layout_and_sharding(expected: Any) -> tuple[Layout, Any]:
-    layout: Any = expected.layout if isinstance(expected, Format) else expected
+def _layout_and_sharding(expected: object) -> tuple[Layout, Sharding | None]:
+    layout = expected.layout if isinstance(expected, Format) else expected
     if layout is Layout.AUTO:
         raise Misuse(
             "Layout.AUTO names no layout to check. Use the executable's input_formats "
             "or output_formats, which say what the compiler chose."
         )
-    if layout is None:
+    if not isinstance(layout, Layout):
         raise Misuse(
             "an expected Format has a sharding but no layout, as the format of a "
             "donated array does. Take x.format before x is donated, or use "
@@ -88,14 +98,14 @@ def _layout_and_sharding(expected: Any) -> tuple[Layout, Any]:
     return layout, getattr(expected, "sharding", None)
 
 
-def _problem(leaf: Any, expected: Layout, sharding: Any) -> str | None:
+def _problem(leaf: object, expected: Layout, sharding: Sharding | None) -> str | None:
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         return "was deleted, perhaps by donation"
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref):
+        return "is not a JAX array, so it has no device layout"
     actual = stored_layout(leaf)
     if actual is None:
-        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
-            return "has no known layout"
-        return "is not a JAX array, so it has no device layout"
+        return "has no known layout"
     if len(expected.major_to_minor) == leaf.ndim:  # A key's data has more axes.
         order = [axis for axis in actual.major_to_minor if axis < leaf.ndim]
         actual = actual.update(major_to_minor=order)
@@ -125,7 +135,7 @@ def same_layout(a: Layout, b: Layout) -> bool:
     return (a.major_to_minor, a.tiling or ()) == (b.major_to_minor, b.tiling or ())
 
 
-def same_place(a: Any, b: Any, rank: int) -> bool:
+def same_place(a: Sharding, b: Sharding, rank: int) -> bool:
     if not (has_devices(a) and has_devices(b)):
         return bool(a == b)
     if any(len(getattr(sharding, "spec", ())) > rank for sharding in (a, b)):
@@ -133,20 +143,20 @@ def same_place(a: Any, b: Any, rank: int) -> bool:
     return bool(a.is_equivalent_to(b, rank))
 
 
-def place_text(sharding: Any) -> str:
+def place_text(sharding: Sharding) -> str:
     return sharding_text(sharding, with_devices=True)
 
 
 @reports
 def assert_layout_preserved(
-    jitted: Any,
+    jitted: Callable[..., object],
     /,
-    *args: Any,
+    *args: object,
     custom_message: str | None = None,
-    custom_message_format_vars: Sequence[Any] = (),
+    custom_message_format_vars: Sequence[object] = (),
     include_default_message: bool = True,
     exception_type: type[Exception] = AssertionError,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> None:
     """Checks that donated state comes back in the layout and sharding it went in with.
 
@@ -158,9 +168,22 @@ def assert_layout_preserved(
 
     Args:
         jitted: A function jitted with `donate_argnums` or `donate_argnames`, or its
-            executable.
+            executable. A wrapper such as `nnx.jit` or `eqx.filter_jit` will do.
         *args: The arguments of a call. `ShapeDtypeStruct`s can stand for arrays.
-        **kwargs: Its keyword arguments, besides the options of every assertion.
+        custom_message: An option of every assertion, as are the next three.
+        custom_message_format_vars: See `custom_message`.
+        include_default_message: See `custom_message`.
+        exception_type: See `custom_message`.
+        **kwargs: The keyword arguments of the call.
+
+    Raises:
+        AssertionError: A donated leaf returns in another type or format, or its buffer
+            cannot be reused, for a reason that `assert_donated` would give.
+        MisuseError: Nothing is donated.
+
+    Example:
+        >>> step = jax.jit(lambda w: w + 1, donate_argnums=0)
+        >>> faketools.assert_layout_preserved(step, jnp.ones((2, 3)))
     """
     if not assertions.enabled:
         return
@@ -173,135 +196,71 @@ def assert_layout_preserved(
     }
     check_options(name, options)
     try:
-        _check_preserved(jitted, args, kwargs)
+        _check_preserved(Donation(jitted, args, kwargs))
     except Failure as failure:
         raise failure.of(name, options) from None
 
 
-def _check_preserved(
-    jitted: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> None:
-    call = Call.of(jitted, args, kwargs)
-    if call is None:
-        raise Misuse(
-            f"{brief(jitted)} is not from jax.jit, so nothing is donated that can be "
-            "checked. Pass jax.jit(f, donate_argnums=...), or its executable."
-        )
-    call.check_inputs()
-    stage = call.traced()
-    infos = jax.tree.leaves(stage.args_info)
-    donated = [i for i, info in enumerate(infos) if info.donated]
+def _check_preserved(donation: Donation) -> None:
+    donated = donation.donated
     if not donated:
         raise Misuse(
             "nothing is donated, so there is no state to check. Give jax.jit "
             "donate_argnums or donate_argnames."
         )
 
-    def failure(problems: dict[int, str], verdict: str, advice: str) -> Failure:
-        names = call.input_names()
-        rows = ((names[i], describe(infos[i]), text) for i, text in problems.items())
-        summary = f"{len(problems)} of {len(donated)} donated leaves {verdict}"
-        return Failure(summary, *table(rows, len(problems)), advice)
+    def check(problems: Mapping[int, str], verdict: str, *advice: str) -> None:
+        if problems:
+            summary = f"{len(problems)} of {len(donated)} donated leaves {verdict}"
+            raise Failure(summary, *donation.table(problems), *advice)
 
-    result_of = _pairs(stage.args_info, stage.out_info)
-    if lost := [i for i in donated if i not in result_of]:
-        raise failure(
-            dict.fromkeys(lost, "no result is left that has this shape and dtype"),
-            "do not come back",
-            "Return the state in the shape and dtype it came in, or do not donate it.",
-        )
-    if call.is_compiled:
-        compiled = call.function
-    else:
-        with warnings.catch_warnings():
-            # JAX warns only of changes that fail below, with more to say.
-            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            with call.lowered() as lowered:
-                compiled = lowered.compile()
-    given = jax.tree.leaves(call.inputs())
+    check(
+        {i: text for i in donated if (text := donation.retyped(i))},
+        "do not come back",
+        "Return the state in the shape and dtype it came in, or do not donate it.",
+    )
+    compiled = donation.compiled
+    leaves.refuse_unknown(compiled, Aspect.COMPILED)
     taken = jax.tree.leaves(compiled.input_formats)
     returned = jax.tree.leaves(compiled.output_formats)
-    changes = {
-        i: change
-        for i in donated
-        if (change := _change(given[i], taken[i], returned[result_of[i]]))
-    }
-    if changes:
-        paths = leaves.paths(stage.out_info)
-        raise failure(
-            {
-                i: f"{text} as result{paths[result_of[i]]}"
-                for i, text in changes.items()
-            },
-            "come back in another format",
-            "A loop that feeds them back copies them or compiles again. Give jax.jit "
-            "the state's own formats as out_shardings.",
-        )
+    check(
+        {
+            i: f"{change} as {donation.result_name(i)}"
+            for i in donated
+            if (
+                change := _change(
+                    donation.given[i], taken[i], returned[donation.result_of[i]]
+                )
+            )
+        },
+        "come back in another format",
+        "A loop that feeds them back copies them or compiles again. Give jax.jit "
+        "the state's own formats as out_shardings.",
+    )
+    losses = donation.losses(donated)
+    check(
+        {i: loss.text for i, loss in losses.items()},
+        "cannot be reused",
+        *dict.fromkeys(loss.advice for loss in losses.values()),
+    )
 
 
-def _change(leaf: Any, taken: Format, returned: Format) -> str | None:
+def _change(leaf: object, taken: Format, returned: Format) -> str | None:
     """`taken` is what the executable wants, and is empty if it ignores the leaf."""
-    after: Any = returned.layout
-    own = stored_layout(leaf)
+    after, own = cast(Layout, returned.layout), stored_layout(leaf)
     placed = isinstance(leaf, jax.Array) and leaf.committed
     # JAX moves an array that was never placed, once, to where the executable wants it.
     if own and (placed or (isinstance(leaf, jax.Array) and not is_plain(own))):
-        before: Any = own
+        before = own
     else:
-        before = taken.layout or own or row_major(len(after.major_to_minor))
+        before = cast(
+            Layout, taken.layout or own or row_major(len(after.major_to_minor))
+        )
     if not same_layout(before, after):
         return f"goes in with {layout_text(before)}, returns with {layout_text(after)}"
-    place = leaf.sharding if placed else taken.sharding
+    place = cast(jax.Array, leaf).sharding if placed else taken.sharding
+    new_place = cast(Sharding, returned.sharding)
     rank = len(leaves.shape_of(leaf) or ())
-    if place is not None and not same_place(place, returned.sharding, rank):
-        return f"goes in {place_text(place)}, returns {place_text(returned.sharding)}"
+    if place is not None and not same_place(place, new_place, rank):
+        return f"goes in {place_text(place)}, returns {place_text(new_place)}"
     return None
-
-
-def _pairs(args_info: Any, out_info: Any) -> dict[int, int]:
-    """Maps the position of a donated leaf to that of the result that replaces it."""
-    infos, in_tree = jax.tree.flatten(args_info)
-    results, out_tree = jax.tree.flatten(out_info)
-
-    def kind(flat: list[Any], start: int, tree: Any) -> Any:
-        part = flat[start : start + tree.num_leaves]
-        return tree, tuple((leaf.shape, leaf.dtype) for leaf in part)
-
-    candidates = collections.defaultdict[Any, collections.deque[int]](collections.deque)
-    outputs = collections.deque([(0, out_tree)])
-    while outputs:  # Outermost first.
-        start, tree = outputs.popleft()
-        candidates[kind(results, start, tree)].append(start)
-        outputs.extend(_subtrees(start, tree))
-
-    waiting: list[tuple[int, int, Any]] = []
-
-    def wait(parts: Iterator[tuple[int, Any]]) -> None:
-        # Largest first, so that a lone array does not take a leaf of a whole state.
-        for start, tree in parts:
-            if tree.num_leaves and infos[start].donated:
-                heapq.heappush(waiting, (-tree.num_leaves, start, tree))
-
-    for positional_or_keyword in _subtrees(0, in_tree):
-        wait(_subtrees(*positional_or_keyword))
-    pairs: dict[int, int] = {}
-    claimed: set[int] = set()
-    while waiting:
-        _, start, tree = heapq.heappop(waiting)
-        size, starts = tree.num_leaves, candidates[kind(infos, start, tree)]
-        while starts and not claimed.isdisjoint(range(starts[0], starts[0] + size)):
-            starts.popleft()
-        if starts:
-            found = range(starts[0], starts[0] + size)
-            claimed.update(found)
-            pairs.update(enumerate(found, start))
-        else:
-            wait(_subtrees(start, tree))
-    return pairs
-
-
-def _subtrees(start: int, tree: Any) -> Iterator[tuple[int, Any]]:
-    """Yields each child of a tree structure, after the position of its first leaf."""
-    for child in tree.children():
-        yield start, child
-        start += child.num_leaves

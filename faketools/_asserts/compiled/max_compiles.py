@@ -3,10 +3,8 @@
 import contextlib
 import numbers
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from types import TracebackType
-from typing import Any, NoReturn, Unpack
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Unpack
 
 import jax
 
@@ -14,12 +12,12 @@ from faketools._asserts.common.assertion import (
     Failure,
     Misuse,
     Options,
-    assertions,
     check_options,
     reports,
     show_options,
 )
 from faketools._asserts.compiled import recompile_reasons
+from faketools._asserts.compiled.block import Block
 from faketools._jax.compiled import compile_events
 from faketools._jax.compiled.compile_events import Compilation, Watch
 from faketools._util.text import brief, clip, counted
@@ -38,66 +36,48 @@ def assert_max_compiles(
 ) -> contextlib.AbstractContextManager[None, None]:
     """Returns a context manager that fails if its block compiles more than `n` times.
 
-        state = step(state, batch)
-        with assert_max_compiles(0):
-            state = step(state, batch)
-
     Every program counts, in any thread: jitted and pmapped functions, operations run
     outside `jit` such as `jnp.ones(3)`, and loads from the persistent cache. The
     failure lists each function and, for a repeat, what changed.
+
+    Args:
+        n: How many compilations are allowed.
+        **options: The options of every assertion.
+
+    Returns:
+        The context manager. It refuses to decorate, and warns if it is never entered.
+
+    Raises:
+        AssertionError: At the end of the block, if it has compiled more.
+
+    Example:
+        >>> step = jax.jit(lambda w: w + 1)
+        >>> w = step(np.ones(3))
+        >>> with faketools.assert_max_compiles(0):
+        ...     w = step(w)
     """
     check_options(_NAME, options)
     if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 0:
         raise Misuse(
             f"n must be a whole number, 0 or more, got {brief(n)}. {_USAGE}"
         ).of(_NAME, options)
-    return _Block(int(n), options)
+    return Block(
+        _NAME,
+        str(n),
+        options,
+        compile_events.watching,
+        lambda watch: _check(watch, int(n)),
+    )
 
 
-class _Block:
-    def __init__(self, limit: int, options: Mapping[str, Any]) -> None:
-        self._limit, self._options = limit, options
-        self._open: list[tuple[contextlib.ExitStack, Watch]] = []
-        self._is_forgotten = True
-
-    def __del__(self) -> None:
-        if self._is_forgotten:
-            warnings.warn(
-                f"{_NAME}({self._limit}) was never entered, so it checked nothing. "
-                f"{_USAGE}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    @reports
-    def __call__(self, function: object) -> NoReturn:
-        # As a decorator of a step, a limit for each call would miss every recompile.
-        self._is_forgotten = False
-        raise Misuse(f"it is not a decorator. {_USAGE}").of(_NAME, self._options)
-
-    def __enter__(self) -> None:
-        self._is_forgotten = False
-        stack = contextlib.ExitStack()
-        self._open.append((stack, stack.enter_context(compile_events.watching())))
-
-    @reports
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        stack, watch = self._open.pop()
-        stack.close()
-        if kind is not None or not assertions.enabled:
-            return
-        if len(watch.compilations) > self._limit:
-            raise _failure(watch, self._limit).of(_NAME, self._options)
-        if watch.was_interrupted:
-            raise Misuse(
-                "jax.monitoring's listeners were cleared inside the block, so its "
-                "compilations could not be counted."
-            ).of(_NAME, self._options)
+def _check(watch: Watch, limit: int) -> None:
+    if len(watch.compilations) > limit:
+        raise _failure(watch, limit)
+    if watch.was_interrupted:
+        raise Misuse(
+            "jax.monitoring's listeners were cleared inside the block, so its "
+            "compilations could not be counted."
+        )
 
 
 def _failure(watch: Watch, limit: int) -> Failure:
@@ -129,8 +109,8 @@ def _failure(watch: Watch, limit: int) -> Failure:
     return Failure(summary, *lines)
 
 
-def _by_function(found: Sequence[Compilation]) -> dict[Any, list[Compilation]]:
-    groups: dict[Any, list[Compilation]] = {}
+def _by_function(found: Sequence[Compilation]) -> dict[Hashable, list[Compilation]]:
+    groups: dict[Hashable, list[Compilation]] = {}
     for each in found:
         code = each.function and each.function.code
         key = each.name, each.definition, each.transformation, code

@@ -1,11 +1,11 @@
 """`assert_executable_portable`: an executable gives the same on other devices."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Unpack
+from typing import Unpack, cast
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
@@ -18,13 +18,17 @@ from faketools._errors import UnportableError
 from faketools._jax.compiled import executables
 from faketools._jax.compiled.layouts import is_plain, laid_out, stored_layout
 from faketools._jax.patches.persistent_cache import compile_without_cache
+from faketools._jax.unknowns import Aspect
 from faketools._programs.reload import checked_devices
-from faketools._util.text import brief, device_names
+from faketools._util.text import device_names
 
 
 @assertion
 def assert_executable_portable(
-    fn: Callable[..., Any], *args: Any, devices: Any = None, **options: Unpack[Options]
+    fn: Callable[..., object],
+    *args: object,
+    devices: object = None,
+    **options: Unpack[Options],
 ) -> None:
     """Checks that `fn`, compiled once, also runs when it is loaded on other devices.
 
@@ -36,30 +40,34 @@ def assert_executable_portable(
         *args: Its arguments. Give keyword arguments through `functools.partial`.
         devices: Where to load it, as for `reload_executable`. By default, unused
             devices as far as there are any, and no device keeps its position.
+        **options: The options of every assertion.
+
+    Raises:
+        AssertionError: It cannot be serialized, or fails or differs after the move.
+        MisuseError: The devices do not fit, or nothing would be compared.
+
+    Example:
+        >>> with faketools.fake_devices(2):
+        ...     faketools.assert_executable_portable(jnp.sin, np.ones(3))
     """
-    if not callable(fn):
-        raise Misuse(f"fn must be a function or an executable, got {brief(fn)}.")
-    call = Call.of(fn, args, {}) or Call(_jitted(fn), args, {})
+    call = Call.jitting(fn, args)
     call.check_inputs()
-    for i, leaf in enumerate(jax.tree.leaves(call.inputs())):
+    for origin, leaf in call.given():
         if isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref):
             raise Misuse(
-                f"{call.input_names()[i]} is a {type(leaf).__name__}, but the function "
+                f"{origin.name} is a {type(leaf).__name__}, but the function "
                 "is run on copies of its arguments. Pass an array."
             )
-    if call.is_compiled:
-        _compare(call.function, call, devices)
+    leaves.refuse_unknown(args, Aspect.VALUES)
+    if isinstance(call.stage, jax.stages.Compiled):
+        _compare(call.stage, call, devices)
     else:
         with call.lowered() as lowered:
             _compare(compile_without_cache(lowered), call, devices)
 
 
-def _jitted(fn: Callable[..., Any]) -> Any:
-    # jit would hash `fn` itself, and not every callable can be hashed.
-    return jax.jit(functools.wraps(fn, updated=())(lambda *args: fn(*args)))
-
-
-def _compare(compiled: jax.stages.Compiled, call: Call, devices: Any) -> None:
+def _compare(compiled: jax.stages.Compiled, call: Call, devices: object) -> None:
+    leaves.refuse_unknown(compiled, Aspect.COMPILED, Aspect.VALUES)
     old = executables.assigned_devices(compiled)
     try:
         new = checked_devices(compiled, _others(old) if devices is None else devices)
@@ -99,7 +107,7 @@ def _compare(compiled: jax.stages.Compiled, call: Call, devices: Any) -> None:
         raise leaves.failure(expected, problems, verdict)
 
 
-def _others(used: list[Any]) -> list[Any]:
+def _others(used: list[jax.Device]) -> list[jax.Device]:
     unused = [d for d in used[0].client.local_devices() if d not in used]
     if len(unused) >= len(used):
         return unused[: len(used)]
@@ -107,13 +115,13 @@ def _others(used: list[Any]) -> list[Any]:
     return [*used[shift:], *(unused or used[:1])]
 
 
-def _run(compiled: jax.stages.Compiled, call: Call) -> Any:
+def _run(compiled: jax.stages.Compiled, call: Call) -> object:
     with jax.disable_jit(False), jax.set_mesh(None):
         args, kwargs = jax.tree.map(_copy_to, call.inputs(), compiled.input_formats)
         return jax.block_until_ready(compiled(*args, **kwargs))
 
 
-def _copy_to(leaf: Any, wanted: Any) -> Any:
+def _copy_to(leaf: object, wanted: Format) -> object:
     """Returns a copy that the executable accepts, and may delete."""
     if wanted.sharding is None:  # The executable does not use it.
         return leaf
@@ -121,18 +129,18 @@ def _copy_to(leaf: Any, wanted: Any) -> Any:
     if own and not is_plain(own):  # Some JAX versions garble it between devices.
         leaf = np.asarray(leaf)
     copy = jax.device_put(leaf, wanted.sharding, may_alias=False)
-    layout = stored_layout(copy)
-    if layout is None or same_layout(layout, wanted.layout):
+    layout, target = stored_layout(copy), cast(Layout, wanted.layout)
+    if layout is None or same_layout(layout, target):
         return copy
-    return laid_out(copy, wanted.layout)
+    return laid_out(copy, target)
 
 
 def _same_on_each_device(
-    actual: Any, expected: Any, new_device: Mapping[Any, Any]
+    actual: jax.Array, expected: jax.Array, new_device: Mapping[jax.Device, jax.Device]
 ) -> bool:
     """Copies that the function itself lets drift apart are no fault of the reload."""
 
-    def held(array: Any) -> dict[Any, Any]:
+    def held(array: jax.Array) -> dict[jax.Device, object]:
         return {
             device: (array.dtype, region, copy.value.tobytes())
             for region, versions in device_copies.read(array).items()
@@ -144,7 +152,9 @@ def _same_on_each_device(
     return bool(wanted) and held(actual) == wanted
 
 
-def _misplaced(actual: Any, expected: Any, new_device: Mapping[Any, Any]) -> str | None:
+def _misplaced(
+    actual: jax.Array, expected: jax.Array, new_device: Mapping[jax.Device, jax.Device]
+) -> str | None:
     if not isinstance(expected, jax.Array):  # A float0 result is on the host.
         return None
     place = executables.moved(expected.sharding, new_device)

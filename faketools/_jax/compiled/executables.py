@@ -1,23 +1,62 @@
-"""Takes a compiled executable apart, and puts it together again on other devices."""
+"""Reads the parts of a compiled executable, and joins them on other devices."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from faketools._errors import UnportableError
 from faketools._jax.private import private
 
 
-def assigned_devices(compiled: jax.stages.Compiled) -> list[Any]:
+def definition_of(compiled: jax.stages.Compiled) -> str:
+    """Returns `name at file:line` of the outermost function, or "" if unknown."""
+    info = getattr(compiled._executable, "_all_args_info", None)
+    return str(info.debug_info.func_src_info) if info else ""
+
+
+def platform(compiled: jax.stages.Compiled) -> str | None:
+    executable = getattr(compiled._executable, "xla_executable", None)
+    return str(executable.client.platform) if executable else None
+
+
+def instructions(compiled: jax.stages.Compiled) -> list[dict[str, set[str]]]:
+    """Returns the names of the instructions of each computation of each module."""
+    executable = getattr(compiled._executable, "xla_executable", None)
+    return [
+        {c.name: {i.name for i in c.instructions()} for c in module.computations()}
+        for module in (executable.hlo_modules() if executable else ())
+    ]
+
+
+def mesh_shapes(compiled: jax.stages.Compiled) -> list[dict[Hashable, int]]:
+    """Returns the sizes of the axes of each mesh that the program's arrays lie on."""
+    shardings = [
+        sharding
+        for side in ("_in_shardings", "_out_shardings")
+        for sharding in getattr(compiled._executable, side, ())
+    ]
+    meshes = {s.mesh.shape_tuple: None for s in shardings if hasattr(s, "mesh")}
+    return [dict(shape) for shape in meshes if shape]
+
+
+def used_arguments(compiled: jax.stages.Compiled) -> dict[int, int]:
+    """Maps each leaf of the arguments that is used to its number as XLA's parameter."""
+    parts, constants = _parts(compiled), len(compiled._params.const_args)
+    # A token for each ordered effect comes first.
+    numbered = enumerate(sorted(parts.kept_var_idx), len(parts.ordered_effects))
+    return {i - constants: number for number, i in numbered if i >= constants}
+
+
+def assigned_devices(compiled: jax.stages.Compiled) -> list[jax.Device]:
     """Returns the devices in the order in which the program numbers them."""
     return list(_parts(compiled).device_list)
 
 
-def moved(sharding: Any, new_device: Mapping[Any, Any]) -> Any:
+def moved(sharding: Sharding, new_device: Mapping[jax.Device, jax.Device]) -> Sharding:
     """Returns `sharding` with each of its devices replaced."""
     devices = [new_device[device] for device in sharding._device_assignment]
     if isinstance(sharding, NamedSharding):
@@ -33,7 +72,7 @@ def moved(sharding: Any, new_device: Mapping[Any, Any]) -> Any:
 
 
 def reloaded(
-    compiled: jax.stages.Compiled, devices: Sequence[Any]
+    compiled: jax.stages.Compiled, devices: Sequence[jax.Device]
 ) -> jax.stages.Compiled:
     """`devices` must be distinct, as many as before and of one client, or XLA aborts.
 

@@ -21,7 +21,6 @@ def layouts_without_jit() -> Iterator[None]:
     Otherwise `device_put` would ignore a `Format`, `with_layout_constraint` would
     refuse the NumPy arguments of a jitted function, and no executable could run.
     """
-    real_call = member(jax.stages.Compiled, "__call__")
     primitive = private("pjit", "layout_constraint_p")
     real_constraint = member(primitive, "impl")
 
@@ -45,14 +44,16 @@ def layouts_without_jit() -> Iterator[None]:
         with jax.disable_jit(False):
             return real_constraint(array, layout=safe_on(array.sharding, layout))
 
-    def call(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        real_call: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         with jax.disable_jit(False):
-            return real_call(compiled, *args, **kwargs)
+            return real_call(*args, **kwargs)
 
     with (
         wrapped("dispatch", "_batched_device_put_impl", put),
         patched(primitive, "impl", constraint),
-        patched(jax.stages.Compiled, "__call__", call),
+        wrapped(jax.stages.Compiled, "__call__", call),
     ):
         yield
 

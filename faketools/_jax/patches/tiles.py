@@ -174,7 +174,7 @@ def _readable(x: Any, layout: Layout, sharding: Any) -> Any:
 
 
 def _is_array(x: Any) -> bool:
-    return type(x) is private("array", "ArrayImpl")
+    return type(x) is private("lib", "xla_client").ArrayImpl
 
 
 def _label(array: Any, layout: Layout) -> None:
@@ -185,7 +185,7 @@ def _label(array: Any, layout: Layout) -> None:
 
 @contextlib.contextmanager
 def _reported_by_arrays() -> Iterator[None]:
-    array_type = private("array", "ArrayImpl")
+    array_type = private("lib", "xla_client").ArrayImpl
     real_format = member(array_type, "format").fget
     real_init = member(array_type, "__init__")
 

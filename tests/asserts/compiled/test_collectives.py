@@ -109,7 +109,7 @@ def test_how_the_docs_say_that_cpu_differs(line, put):
     ft.assert_collectives(sharded_sum.lower(x), all_reduce=1)
     total = mapped(line, lambda a: lax.psum(a, "d"))
     (found,) = ft.collectives_of(total.lower(x.astype(jnp.bfloat16)))
-    assert found.dtypes == ("f32",)
+    assert found.dtypes == ("bf16",)
 
 
 def test_real_pmap_with_groups():

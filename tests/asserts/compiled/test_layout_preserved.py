@@ -127,7 +127,7 @@ def test_state_that_does_not_return_fails(row):
 
 
 def test_state_that_is_only_overwritten(row, column):
-    reset = donating(lambda x: jnp.zeros((4, 6)))
+    reset = donating(lambda x: jnp.zeros((4, 6)), keep_unused=True)
     assert_layout_preserved(reset, row)
     assert_layout_preserved(reset, X)
     assert "goes in with Layout((1, 0))" in message(reset, column)

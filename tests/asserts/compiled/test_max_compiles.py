@@ -92,8 +92,8 @@ def test_says_what_changed_and_nothing_else(change):
     step = make_step()
     lines = report(1, lambda: step(*first), lambda: step(*second)).splitlines()
     assert lines[0] == "assert_max_compiles: 2 compilations, expected at most 1"
-    assert lines[1].startswith("  step (test_compiles.py:")
-    assert lines[2].startswith("    again at test_compiles.py:")
+    assert lines[1].startswith("  step (test_max_compiles.py:")
+    assert lines[2].startswith("    again at test_max_compiles.py:")
     assert lines[3:] == [f"      {change}"]
 
     step = make_step()
@@ -163,7 +163,7 @@ def test_pmap(faked):
     with ft.fake_pmap(faked):
         calls = ({"w": X}, 1), ({"w": X}, 2), ({"w": X[:, :2]}, 2)
         text = report(1, *(functools.partial(mapped, *args) for args in calls))
-    assert "scale (test_compiles.py:" in text
+    assert "scale (test_max_compiles.py:" in text
     assert "static value n changed: 1 -> 2" in text
     assert "state['w']: shape changed" in text
     assert "new function" not in text
@@ -237,7 +237,7 @@ def test_transformations_are_not_repeats():
 def test_operations_outside_jit_and_other_threads():
     thread = threading.Thread(target=lambda: jax.lax.iota("f", 6173))
     text = report(0, thread.start, thread.join)
-    assert "iota (JAX's own): 1 compilation, called at test_compiles.py" in text
+    assert "iota (JAX's own): 1 compilation, called at test_max_compiles.py" in text
 
 
 def test_an_error_in_the_block_wins_and_nothing_is_left_listening():

@@ -1,0 +1,254 @@
+"""`assert_donated`: a step reuses the memory of its state."""
+
+import collections
+import functools
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Unpack
+
+import jax
+
+from faketools._asserts.common import leaves
+from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
+from faketools._asserts.compiled.jitted_call import ARRAYS, Call
+from faketools._asserts.placement.sharding_text import sharding_text
+from faketools._jax.compiled import executables, shared_buffers
+from faketools._jax.unknowns import Aspect
+from faketools._programs import stages
+from faketools._programs.state_pairs import same_type, state_pairs
+from faketools._util.text import brief, bytes_text, describe, table
+
+
+@assertion
+def assert_donated(
+    jitted: Callable[..., object],
+    *args: object,
+    argnums: int | Sequence[int],
+    **options: Unpack[Options],
+) -> None:
+    """Checks that a call would reuse the memory of some arguments for its results.
+
+    Otherwise the old and the new state are both alive at the end of each step. Each
+    leaf must be donated, and the compiler must have aliased it to a result. The
+    function is compiled but not run, and no argument is deleted.
+
+    Args:
+        jitted: A function from `jax.jit`, `jax.pmap` or a wrapper such as `nnx.jit` or
+            `eqx.filter_jit`, or its executable. Give it keyword arguments through
+            `functools.partial`.
+        *args: The arguments of a call. `ShapeDtypeStruct`s can stand for arrays.
+        argnums: The positions in `args` of the state.
+        **options: The options of every assertion.
+
+    Raises:
+        AssertionError: A leaf is not donated, is unused, returns in another type or
+            sharding, or shares its buffer with another argument.
+        MisuseError: One of those arguments is static or has no array.
+
+    Example:
+        >>> state = {"w": jnp.ones(256)}
+        >>> def step(state):
+        ...     return {"w": state["w"] + 1}
+        >>> faketools.assert_donated(jax.jit(step, donate_argnums=0), state, argnums=0)
+        >>> faketools.assert_donated(jax.jit(step), state, argnums=0)
+        Traceback (most recent call last):
+        AssertionError: assert_donated: 1 of 1 leaves are not reused, ...
+    """
+    positions = _positions(argnums, len(args))
+    donation = Donation(jitted, args, {})
+    bound = len(donation.call.args) - len(args)  # By a partial, or as `self`.
+    chosen = [i for p in positions for i in _leaves_of(donation, bound + p, p)]
+    losses = donation.losses(chosen)
+    if not losses:
+        return
+    sizes = {i: donation.bytes_on_a_device(i) for i in losses}
+    largest_first = sorted(losses, key=lambda i: -sizes[i])
+    raise Failure(
+        f"{len(losses)} of {len(chosen)} leaves are not reused, which costs "
+        f"{bytes_text(sum(sizes.values()))} on each device",
+        *donation.table({i: losses[i].text for i in largest_first}, sizes),
+        *dict.fromkeys(losses[i].advice for i in largest_first),
+    )
+
+
+def _positions(argnums: object, count: int) -> list[int]:
+    given = list(argnums) if isinstance(argnums, Iterable) else [argnums]
+    whole = [
+        int(n)
+        for n in given
+        if isinstance(n, numbers.Integral) and not isinstance(n, bool)
+    ]
+    if not given or whole != given or not all(-count <= n < count for n in whole):
+        raise Misuse(
+            f"argnums must be one or more positions among the {count} arguments "
+            f"given, got {brief(argnums)}."
+        )
+    return sorted({n % count for n in whole})
+
+
+def _leaves_of(donation: "Donation", argument: int, shown_as: int) -> list[int]:
+    call = donation.call
+    found = [i for i, origin in enumerate(call.origins) if origin.argument == argument]
+    if not found:
+        raise Misuse(
+            f"argument {shown_as} is static or has no array, so it cannot be checked."
+        )
+    passed = set(map(id, donation.given))
+    for path, leaf in jax.tree.leaves_with_path(call.args[argument]):
+        if isinstance(leaf, ARRAYS) and id(leaf) not in passed:
+            raise Misuse(
+                f"{jax.tree_util.keystr(path)} of argument {shown_as} does not reach "
+                "jax.jit as it is, so its donation cannot be checked."
+            )
+    return found
+
+
+class Loss(NamedTuple):
+    """Why the buffer of a leaf is not reused, and what to do."""
+
+    text: str
+    advice: str
+
+
+_FORGOTTEN = Loss("is not donated", "Name the argument in jax.jit's donate_argnums.")
+_UNUSED = Loss(
+    "is donated but never read",
+    "jit drops an unused argument, and keeps its buffer. Pass keep_unused=True to "
+    "jax.jit, or leave the argument out.",
+)
+_COPY_IT = "A buffer cannot be donated and used in one call. Copy it: jnp.copy(x)."
+_RETURN_IT = "Return the state in the shape and dtype it came in."
+_PIN_IT = "Give jax.jit the state's own shardings and layouts as out_shardings."
+
+
+class Donation:
+    """What becomes of the donated arguments of a call. Leaves are given by position."""
+
+    def __init__(
+        self, jitted: object, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> None:
+        call = Call.of(jitted, args, kwargs)
+        if call is None:
+            raise Misuse(
+                f"{brief(jitted)} is not from jax.jit, so nothing is donated that can "
+                "be checked. Pass jax.jit(f, donate_argnums=...), or its executable."
+            )
+        call.check_inputs()
+        self.call, stage = call, call.stage
+        self.given: list[object] = jax.tree.leaves(call.inputs())
+        self._infos = jax.tree.leaves(stage.args_info)
+        self._results = jax.tree.leaves(stage.out_info)
+        self.donated = [i for i, info in enumerate(self._infos) if info.donated]
+        self.result_of = state_pairs(stage.args_info, stage.out_info)
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        if isinstance(self.call.stage, jax.stages.Compiled):
+            return self.call.stage
+        with warnings.catch_warnings():
+            # JAX warns only of what the assertions report, with more to say.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            with self.call.lowered() as lowered:
+                return lowered.compile()
+
+    def losses(self, chosen: Sequence[int]) -> dict[int, Loss]:
+        """Returns, for each of these leaves whose buffer is not reused, the reason."""
+        leaves.refuse_unknown(self.compiled, Aspect.COMPILED)
+        parameters = executables.used_arguments(self.compiled)
+        try:
+            aliased = stages.modules_of(self.compiled)[0].aliased_parameters()
+        except ValueError as error:
+            raise Misuse(f"the program cannot be checked: {error}") from None
+        reused = {i for i, number in parameters.items() if number in aliased}
+        twins = shared_buffers.sharing({i: self.given[i] for i in parameters})
+        losses, left_out = {}, []
+        for i in chosen:
+            if isinstance(self.given[i], jax.Ref) or not math.prod(
+                self._infos[i].shape
+            ):
+                continue  # It is updated in place, or takes no memory.
+            if not self._infos[i].donated:
+                losses[i] = _FORGOTTEN
+            elif i not in parameters:
+                losses[i] = _UNUSED
+            elif i in twins:
+                twin = self.call.origins[twins[i]].name
+                losses[i] = Loss(f"shares its buffer with {twin}", _COPY_IT)
+            elif i not in reused:
+                left_out.append(i)
+        takers = [i for i in chosen if i in reused and i not in losses]
+        return dict(sorted({**losses, **self._blamed(left_out, takers)}.items()))
+
+    def _blamed(self, left_out: list[int], reused: list[int]) -> dict[int, Loss]:
+        """A leaf that has changed may have taken the result of one that has not."""
+        changed = collections.defaultdict[int, list[int]](list)
+        for i in reversed(reused) if left_out else ():
+            if self._change(i):
+                changed[self.bytes_on_a_device(i)].append(i)
+        blamed = {}
+        for i in left_out:
+            rivals = changed[self.bytes_on_a_device(i)]
+            culprit = rivals.pop() if rivals and not self._change(i) else i
+            blamed[culprit] = self._change(culprit) or Loss(
+                f"is not aliased to {self.result_name(i)}, or to any other",
+                "Each result can take one buffer, of its own layout and memory. "
+                "Donate only what the function returns.",
+            )
+        return blamed
+
+    def _change(self, i: int) -> Loss | None:
+        if text := self.retyped(i):
+            return Loss(text, _RETURN_IT)
+        before, after = self._shardings[0][i], self._shardings[1][self.result_of[i]]
+        shape = self._infos[i].shape
+        if (before.shard_shape(shape), before.memory_kind) == (
+            after.shard_shape(shape),
+            after.memory_kind,
+        ):
+            return None
+        change = f"goes in {sharding_text(before)}, returns {sharding_text(after)}"
+        return Loss(f"{change} as {self.result_name(i)}", _PIN_IT)
+
+    def retyped(self, i: int) -> str | None:
+        """Says so if a donated leaf does not come back in its shape and dtype."""
+        if i not in self.result_of:
+            return "no result is left that has this shape and dtype"
+        result = self._results[self.result_of[i]]
+        if same_type(self._infos[i], result):
+            return None
+        return f"returns as {describe(result)} in {self.result_name(i)}"
+
+    def result_name(self, i: int) -> str:
+        return f"result{self._result_paths[self.result_of[i]]}"
+
+    def bytes_on_a_device(self, i: int) -> int:
+        shape = self._infos[i].shape
+        sharding = self._shardings[0][i] or getattr(self.given[i], "sharding", None)
+        shape = sharding.shard_shape(shape) if sharding else shape
+        return int(math.prod(shape) * self._infos[i].dtype.itemsize)
+
+    def table(
+        self, problems: Mapping[int, str], sizes: Mapping[int, int] | None = None
+    ) -> list[str]:
+        rows = (
+            (
+                self.call.origins[i].name,
+                describe(self._infos[i]),
+                bytes_text(sizes[i]) if sizes else "",
+                text,
+            )
+            for i, text in problems.items()
+        )
+        return table(rows, len(problems))
+
+    @functools.cached_property
+    def _result_paths(self) -> list[str]:
+        return leaves.paths(self.call.stage.out_info)
+
+    @functools.cached_property
+    def _shardings(self) -> list[list[jax.sharding.Sharding]]:
+        """Those of the arguments, with None for an unused one, and of the results."""
+        sides = self.compiled.input_formats, self.compiled.output_formats
+        return [[each.sharding for each in jax.tree.leaves(side)] for side in sides]

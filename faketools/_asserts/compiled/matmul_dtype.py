@@ -1,0 +1,133 @@
+"""`assert_matmul_dtype`: no product has been promoted to a wider type."""
+
+import collections
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Unpack
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
+from faketools._programs.products import Product, products_of
+from faketools._programs.stages import unwrapped
+from faketools._util.text import array_name, brief, dtype_name, listing, table
+
+
+@assertion
+def assert_matmul_dtype(
+    program: object,
+    dtype: DTypeLike | Sequence[DTypeLike],
+    *,
+    allow: str | Iterable[str] = (),
+    **options: Unpack[Options],
+) -> None:
+    """Checks the operands' type in every matrix product and convolution of a program.
+
+    One float32 value, such as an `np.float32` scalar, promotes all that follows it in
+    a bfloat16 model. The type of a product's result is not checked, so accumulating in
+    float32 with `preferred_element_type` passes. Nothing is compiled.
+
+    Args:
+        program: `jax.jit(f).trace(*args)` or `.lower(*args)`, or the same from a
+            wrapper such as `nnx.jit`. Only a `Traced` shows inside Pallas kernels.
+        dtype: The type that both operands must have, or several to choose from.
+        allow: Places where products may have any type, in the backward pass too. Each
+            is the name of a `jax.named_scope`, a function, a class or a file, or is a
+            line as a failure shows it: `"model.py:41"`.
+        **options: The options of every assertion.
+
+    Raises:
+        AssertionError: A product has an operand of another type.
+        MisuseError: No product would be checked, or a kernel hides its products.
+
+    Example:
+        >>> w = jnp.ones((4, 4), jnp.bfloat16)
+        >>> faketools.assert_matmul_dtype(jax.jit(lambda w: w @ w).trace(w), "bfloat16")
+        >>> scaled = jax.jit(lambda w: (np.float32(2) * w) @ w)
+        >>> faketools.assert_matmul_dtype(scaled.trace(w), "bfloat16")
+        Traceback (most recent call last):
+        AssertionError: assert_matmul_dtype: 1 of 1 products have operands ...
+    """
+    stage = unwrapped(program)
+    if not isinstance(stage, jax.stages.Traced | jax.stages.Lowered):
+        hint = " A compiler may have changed its types." if stage else ""
+        raise Misuse(
+            "program must be a Traced or a Lowered, as from jax.jit(f).trace(*args), "
+            f"got {brief(program)}.{hint}"
+        )
+    wanted, places = _dtypes(dtype), _places(allow)
+    found = products_of(stage, places)
+    checked = {product: n for product, n in found.items() if not product.inside}
+    if not checked:
+        cause = "allow covers every" if found else "the program has no"
+        raise Misuse(f"{cause} product or convolution, so nothing would be checked.")
+    wrong = {
+        product: count
+        for product, count in checked.items()
+        if any(operand.dtype not in wanted for operand in product.operands or ())
+    }
+    if wrong:
+        advice = [
+            "Look before the first for a wider value, such as a NumPy scalar. "
+            "Name the products that are meant to differ in allow=."
+        ]
+        if unused := places.difference(*(product.inside for product in found)):
+            advice.append(f"No product is in {listing(sorted(map(repr, unused)))}.")
+        raise Failure(
+            f"{sum(wrong.values())} of {sum(checked.values())} products have operands "
+            f"that are not {' or '.join(map(dtype_name, wanted))}",
+            *_table(wrong),
+            *advice,
+        )
+    if hidden := {p: count for p, count in checked.items() if p.operands is None}:
+        raise Misuse(
+            "the products inside these kernels cannot be seen",
+            *_table(hidden),
+            "Pass jax.jit(f).trace(*args) instead, or name the kernels in allow=.",
+        )
+
+
+def _dtypes(dtype: DTypeLike | Sequence[DTypeLike]) -> list[str]:
+    given = list(dtype) if isinstance(dtype, list | tuple) else [dtype]
+    try:
+        # NumPy would take None and `float` for float64, which is rarely meant.
+        if given and not any(each is None or each is float for each in given):
+            return [np.dtype(each).name for each in given]
+    except TypeError:
+        pass
+    raise Misuse(
+        f"dtype must be a dtype such as jnp.bfloat16, or several, got {brief(dtype)}."
+    )
+
+
+def _places(allow: object) -> set[str]:
+    several = isinstance(allow, Iterable) and not isinstance(allow, str)
+    given = list(allow) if several and isinstance(allow, Iterable) else [allow]
+    if not all(isinstance(place, str) and place for place in given):
+        raise Misuse(
+            "allow must name scopes, functions, classes, files or lines such as "
+            f"'model.py:41', got {brief(allow)}."
+        )
+    return set(map(str, given))
+
+
+def _table(products: Mapping[Product, int]) -> list[str]:
+    """Has a row for each line and pair of types, with the first product's shapes."""
+    alike = collections.defaultdict[object, list[Product]](list)
+    for product in products:
+        dtypes = tuple(operand.dtype for operand in product.operands or ())
+        alike[product.source, product.name, dtypes].append(product)
+    rows = []
+    for first, *others in alike.values():
+        more = sum(products[product] for product in (first, *others)) - 1
+        rows.append(
+            (
+                os.path.basename(first.source or "an unknown line"),
+                first.name,
+                " x ".join(array_name(*operand) for operand in first.operands or ()),
+                f"and {more} more" if more else "",
+            )
+        )
+    return table(rows, len(rows))

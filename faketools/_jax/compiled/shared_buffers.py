@@ -1,0 +1,59 @@
+"""Finds the arrays that are views of one device buffer."""
+
+from collections.abc import Hashable, Iterator, Mapping
+
+import jax
+import numpy as np
+
+from faketools._jax.private import private
+
+
+def sharing(arrays: Mapping[int, object]) -> dict[int, int]:
+    """Maps each array that shares a buffer with others to one of those."""
+    owners: dict[Hashable, list[tuple[int, jax.Array]]] = {}
+    twins: dict[int, int] = {}
+    for i, array in arrays.items():
+        for place, piece in _pieces(array):
+            earlier = owners.setdefault(place, [])
+            same = (j for j, other in earlier if _is_one_buffer(piece, other))
+            if (twin := next(same, i)) != i:
+                twins[i] = twin
+                twins.setdefault(twin, i)
+                break
+            earlier.append((i, piece))
+    return twins
+
+
+def _pieces(array: object) -> Iterator[tuple[Hashable, jax.Array]]:
+    """Yields the array and each of its buffers, after a key that a twin has too."""
+    array = getattr(array, "_base_array", array)
+    if not isinstance(array, jax.Array) or not array.size:
+        return
+    yield id(array), array
+    if type(array) is private("lib", "xla_client").ArrayImpl:
+        for piece in getattr(array, "_arrays"):  # noqa: B009
+            yield (piece.device, piece.unsafe_buffer_pointer()), piece
+
+
+def _is_one_buffer(a: jax.Array, b: jax.Array) -> bool:
+    """Takes two arrays at one address.
+
+    A CPU wraps a NumPy array without copying it, so two buffers can have one address
+    where an accelerator would have two. Only XLA's check of a call tells them apart.
+    The call below always fails that check, at `b` or at the second `spare`, so nothing
+    runs and nothing is deleted.
+    """
+    if a is b or a.device.platform != "cpu":
+        return True
+    spare = jax.device_put(np.zeros((), np.int8), a.device) + np.int8(1)
+    with jax.disable_jit(False), jax.set_mesh(None):
+        try:
+            _donate_twice(a, b, spare, spare)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            return "argument 3" not in str(error)
+    raise AssertionError("XLA ran a call that uses a donated buffer.")
+
+
+_donate_twice = jax.jit(
+    lambda a, b, c, d: (a, c), donate_argnums=(0, 2), keep_unused=True
+)

@@ -1,0 +1,129 @@
+"""Notices what makes a host wait for a device: reads of arrays, and callbacks."""
+
+import contextlib
+import ctypes
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+
+from faketools._jax.compiled.callbacks import host_callbacks
+from faketools._jax.patches.patch import patched, wrapped
+from faketools._jax.private import member, private, unsupported
+from faketools._util.frames import package_of, user_location
+from faketools._util.shared_patch import SharedPatch
+from faketools._util.text import describe
+
+_BF_GETBUFFER = 1  # Its number in CPython's typeslots.h.
+_LOWERING = "jax._src.interpreters.mlir"
+
+
+class Read(NamedTuple):
+    line: str
+    method: str
+    """The function of JAX that was called for it, such as `__float__`."""
+    array: str
+
+
+class Syncs(NamedTuple):
+    reads: list[Read]
+    calls_back: dict[object, str]
+    """Each executable that has callbacks, and the line that first ran it."""
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Syncs]:
+    """Records what all threads do."""
+    syncs = Syncs([], {})
+    with _PATCHES.on(syncs):
+        yield syncs
+
+
+def note_read(array: object) -> None:
+    """Records that the value of `array` is being read, if anything is watching."""
+    if not (watchers := _PATCHES.settings()):
+        return
+    method, is_in_jax = "", True
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_globals.get("__name__") == _LOWERING:
+            return  # A constant is read once, to be compiled in.
+        is_in_jax &= package_of(frame) in ("jax", "faketools")
+        if is_in_jax and not frame.f_code.co_name.startswith(("reraise", "wrapper")):
+            method = frame.f_code.co_name
+    read = Read(user_location(skip_libraries=True), method, describe(array))
+    for syncs in watchers:
+        syncs.reads.append(read)
+
+
+def _note_run(executable: object) -> None:
+    if host_callbacks(executable):
+        for syncs in _PATCHES.settings():
+            if executable not in syncs.calls_back:
+                syncs.calls_back[executable] = user_location(skip_libraries=True)
+
+
+@contextlib.contextmanager
+def _patches(_: Syncs) -> Iterator[None]:
+    array_type = private("lib", "xla_client").ArrayImpl
+    real_value = member(array_type, "_value").fget
+
+    def value(array: jax.Array) -> object:
+        note_read(array)
+        return real_value(array)
+
+    def run_jitted(
+        real: Callable[..., tuple[object, ...]], /, *args: object, **kwargs: object
+    ) -> object:
+        outcome = real(*args, **kwargs)
+        _note_run(outcome[1])
+        return outcome
+
+    def run_compiled(
+        real: Callable[..., object],
+        compiled: jax.stages.Compiled,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        _note_run(compiled._executable)
+        return real(compiled, *args, **kwargs)
+
+    with (
+        patched(array_type, "_value", property(value)),
+        _without_buffer_protocol(array_type),
+        wrapped("pjit", "_pjit_call_impl_python", run_jitted),
+        wrapped(jax.stages.Compiled, "__call__", run_compiled),
+    ):
+        # Each function's next call then passes through Python. Nothing is recompiled.
+        for cache in "_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes":
+            private("pjit", cache).clear()
+        private("lib", "_jax").PjitFunctionCache.clear_all()
+        yield
+
+
+_PATCHES: SharedPatch[Syncs] = SharedPatch(_patches)
+
+
+@contextlib.contextmanager
+def _without_buffer_protocol(array_type: type) -> Iterator[None]:
+    """Makes NumPy ask an array on a CPU for its value, as it must on an accelerator.
+
+    Otherwise NumPy takes the memory from C, unseen. Python offers no way to take that
+    ability from a type, so the pointer to the C function is cleared in the type itself.
+    """
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    function = signature(("PyType_GetSlot", ctypes.pythonapi))(
+        array_type, _BF_GETBUFFER
+    )
+    count = type.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
+    words = (ctypes.c_void_p * count).from_address(id(array_type))
+    places = [i for i in range(count) if words[i] == function]
+    if not function or len(places) != 1:
+        raise unsupported("the buffer protocol of its arrays")
+    try:
+        words[places[0]] = None
+        yield
+    finally:
+        words[places[0]] = function

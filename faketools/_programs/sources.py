@@ -1,0 +1,19 @@
+"""Picks the user's line from the Python stack that a program keeps for an operation."""
+
+from collections.abc import Sequence
+
+from faketools._jax.compiled.operations import Frame
+from faketools._util.frames import LIBRARY_FOLDERS, PACKAGE_FOLDER
+
+_NOT_OWN = (*LIBRARY_FOLDERS, PACKAGE_FOLDER, "<frozen ")
+
+
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """Leaves out the frames of installed libraries, such as JAX and Flax."""
+    return [frame for frame in stack if not frame.file.startswith(_NOT_OWN)]
+
+
+def own_line(stack: Sequence[Frame]) -> str | None:
+    """Returns the innermost `file:line`, outside installed libraries if possible."""
+    frames = own_frames(stack) or stack
+    return f"{frames[0].file}:{frames[0].line}" if frames else None

@@ -1,0 +1,94 @@
+"""Gets from what a user passes as a program to JAX's stage, and to its HLO."""
+
+import contextlib
+import inspect
+from types import MemberDescriptorType
+
+from jax.stages import Compiled, Lowered, Traced
+
+from faketools._jax.compiled import executables, fake_programs
+from faketools._jax.patches.tiles import shows_tiles_to_cpu
+from faketools._jax.unknowns import Aspect, why_unknown
+from faketools._programs import hlo
+from faketools._util.text import brief
+
+Stage = Traced | Lowered | Compiled
+
+
+def unwrapped(program: object, _depth: int = 3) -> Stage | None:
+    """Returns the JAX stage that `program` is, or that it holds as its only one.
+
+    Libraries that wrap jit return wrappers from `lower` and `compile` too.
+    """
+    if isinstance(program, Traced | Lowered | Compiled):
+        return program
+    if not _depth or not _acts_as_stage(program):
+        return None
+    held = (unwrapped(value, _depth - 1) for value in _fields(program))
+    found = {id(stage): stage for stage in held if stage is not None}
+    return found.popitem()[1] if len(found) == 1 else None
+
+
+def _acts_as_stage(value: object) -> bool:
+    """Tells a wrapper from an object, such as a trainer, that only owns a program."""
+    methods = "lower", "compile", "as_text", "__call__"
+    return not inspect.isclass(value) and any(hasattr(type(value), m) for m in methods)
+
+
+def _fields(value: object) -> list[object]:
+    fields = list(getattr(value, "__dict__", {}).values())
+    for kind in type(value).__mro__:
+        for slot in vars(kind).values():
+            if isinstance(slot, MemberDescriptorType) and "__slots__" in vars(kind):
+                with contextlib.suppress(AttributeError):  # It is not set.
+                    fields.append(slot.__get__(value))
+    return fields
+
+
+def compiled_of(caller: str, program: object) -> Compiled:
+    """Compiles a stage or its wrapper, unless the result would mislead.
+
+    Raises:
+        TypeError: `program` is not a stage.
+        ValueError: A fake has rewritten it, or it could abort the compiler.
+    """
+    stage = unwrapped(program)
+    if stage is None:
+        raise TypeError(
+            f"{caller}: program must be a Lowered or a Compiled, as from "
+            f"jax.jit(f).lower(*args), got {brief(program)}."
+        )
+    if isinstance(stage, Traced):
+        stage = stage.lower()
+    if reason := why_unknown(stage, Aspect.COMPILED):
+        raise ValueError(f"{caller}: this program cannot be checked: {reason}")
+    if isinstance(stage, Lowered):
+        if shows_tiles_to_cpu(stage):
+            raise ValueError(
+                f"{caller}: this program has tiled layouts, on which XLA's compiler "
+                "for the CPU can abort the process. Lower it and call this under "
+                "faketools.fake_layouts()."
+            )
+        text, compiled = stage.as_text(debug_info=True), stage.compile()
+    else:
+        text, compiled = stage.as_text() or "", stage
+    if fake_programs.is_fake(text, executables.definition_of(compiled)):
+        raise ValueError(
+            f"{caller}: this program was lowered under fake_pmap or lockstep, which "
+            "run all replicas on one device, without collectives. Lower it under "
+            "faketools.fake_devices(n) instead."
+        )
+    return compiled
+
+
+def modules_of(compiled: Compiled) -> list[hlo.Module]:
+    """Reads an executable's HLO; raises `ValueError` unless all of it is understood."""
+    modules = hlo.parse(compiled.as_text() or "")
+    # XLA's own objects hide attributes, but they do say which instructions there are.
+    for module, own in zip(modules, executables.instructions(compiled), strict=False):
+        for name, computation in module.computations.items():
+            if odd := own.get(name, set()).symmetric_difference(computation):
+                raise ValueError(
+                    f"its text and XLA disagree about the instruction {min(odd)!r}"
+                )
+    return modules

@@ -1,0 +1,130 @@
+import inspect
+import pickle
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.experimental import io_callback
+from numpy import asarray
+
+import faketools as ft
+
+READS = {
+    "float()": lambda x: float(x),
+    "int()": lambda x: int(x),
+    "bool()": lambda x: 1 if x else 0,
+    "item()": lambda x: x.item(),
+    "tolist()": lambda x: x.tolist(),
+    "device_get()": lambda x: jax.device_get({"x": x}),
+    "use as an index": lambda x: [0, 1][x],
+    "pickling": lambda x: pickle.dumps(x),
+    "printing": lambda x: f"{x:d}",
+    "printing ": lambda x: print(x),
+    "printing  ": lambda x: repr([x]),
+    "conversion to NumPy": lambda x: asarray(x),
+    "conversion to NumPy ": lambda x: np.array([x]),
+    "conversion to NumPy  ": lambda x: np.isnan(x),
+}
+
+
+def message(function, *args):
+    with pytest.raises(AssertionError) as caught, ft.assert_no_host_sync():
+        function(*args)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("how", READS)
+@pytest.mark.parametrize("fake", [ft.fake_devices, ft.fake_mesh])
+def test_each_way_to_read(how, fake):
+    read = READS[how]
+    with fake(2):
+        whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P())
+        for x in jnp.int32(1), jax.device_put(np.int32(1), whole):
+            row = f"test_host_sync.py:{read.__code__.co_firstlineno}  {how.strip()} of"
+            for _ in range(2):  # JAX keeps what it has read once.
+                assert f"\n  {row} i32[]" in message(read, x)
+
+
+def test_all_reads_are_listed_and_the_values_are_right():
+    x, seen = jnp.float32(3), []
+    number = inspect.currentframe().f_lineno
+    with pytest.raises(AssertionError) as caught, ft.assert_no_host_sync():
+        seen += [float(x) for _ in range(3)]
+        seen += list(np.asarray(x[None]))
+    assert seen == [3] * 4
+    assert str(caught.value) == (
+        "assert_no_host_sync: 4 reads of a device value\n"
+        f"  test_host_sync.py:{number + 2}  float() of f32[], 3 times\n"
+        f"  test_host_sync.py:{number + 3}  conversion to NumPy of f32[1]\n"
+        "Keep values on the device, and read them after the loop."
+    )
+
+
+@pytest.mark.parametrize("fake", [ft.fake_devices, ft.fake_mesh])
+def test_a_loop_that_stays_on_the_devices(fake):
+    with fake(4):
+        mesh, constant = jax.sharding.Mesh(jax.devices(), "d"), jnp.arange(4.0)
+        step = jax.jit(lambda w, batch: (w + batch.mean(0) * constant, batch.sum()))
+        with ft.assert_no_host_sync():
+            w, losses = jnp.zeros(4), []
+            for _ in range(3):
+                batch = jax.device_put(np.ones((8, 4)), jax.NamedSharding(mesh, P("d")))
+                w, loss = step(w, batch)
+                losses.append(loss + len(w))
+            jax.block_until_ready(jnp.stack(losses))
+        assert w.tolist() == [0, 3, 6, 9]
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda x: jax.debug.print("{}", x) or x,
+        lambda x: jax.pure_callback(np.sin, x, x),
+        lambda x: io_callback(np.sin, x, x),
+    ],
+)
+def test_callbacks_of_programs_that_have_run_before(callback):
+    x, step = jnp.ones(2), jax.jit(callback)
+    for function in step, step.lower(x).compile():
+        jax.block_until_ready([function(x), function(x)])
+        with ft.assert_max_compiles(0):
+            text = message(function, x)
+        row = f"test_host_sync.py:{callback.__code__.co_firstlineno}  host callback"
+        assert row in text
+    assert "test_host_sync.py" in message(callback, x)
+    jax.effects_barrier()
+
+
+def test_blocks_nest_see_threads_and_leave_nothing_behind():
+    x = jnp.ones(2)
+    thread = threading.Thread(target=lambda: x.tolist())
+
+    def nested():
+        with ft.assert_no_host_sync():
+            pass
+        thread.start()
+        thread.join()
+
+    assert "tolist() of f32[2]" in message(nested)
+    with pytest.raises(KeyError), ft.assert_no_host_sync():
+        raise KeyError(x.tolist())
+    assert memoryview(x).tolist() == [1, 1]
+
+
+def test_a_value_assertion_reads():
+    assert "test_host_sync.py" in message(ft.assert_tree_all_finite, jnp.ones(2))
+
+
+def test_options_and_misuse():
+    block = ft.assert_no_host_sync(custom_message="mine", exception_type=KeyError)
+    with pytest.raises(KeyError, match="mine"), block:
+        float(jnp.float32(1))
+    with pytest.raises(ft.MisuseError, match="not a decorator"):
+        ft.assert_no_host_sync()(print)
+    with pytest.warns(RuntimeWarning, match="never entered"):
+        ft.assert_no_host_sync()
+    with ft.fake_jit():
+        assert "jit is off" in message(jnp.ones, 2)
