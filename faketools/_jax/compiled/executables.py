@@ -19,8 +19,8 @@ def definition_of(compiled: jax.stages.Compiled) -> str:
 
 
 def platform(compiled: jax.stages.Compiled) -> str | None:
-    executable = getattr(compiled._executable, "xla_executable", None)
-    return str(executable.client.platform) if executable else None
+    parts = getattr(compiled._executable, "_unloaded_executable", None)
+    return str(parts.backend.platform) if parts else None
 
 
 def instructions(compiled: jax.stages.Compiled) -> list[dict[str, set[str]]]:

@@ -31,7 +31,8 @@ def _pieces(array: object) -> Iterator[tuple[Hashable, jax.Array]]:
         return
     yield id(array), array
     if type(array) is private("lib", "xla_client").ArrayImpl:
-        for piece in getattr(array, "_arrays"):  # noqa: B009
+        # Asking a pending array for its address can deadlock, as it holds the GIL.
+        for piece in getattr(array.block_until_ready(), "_arrays"):  # noqa: B009
             yield (piece.device, piece.unsafe_buffer_pointer()), piece
 
 
