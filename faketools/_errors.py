@@ -2,55 +2,125 @@
 
 
 class MisuseError(AssertionError, ValueError):
-    """An assertion was called in a way that cannot check anything."""
+    """An assertion was called in a way that cannot check anything.
+
+    Example:
+        >>> faketools.assert_tree_all_finite({"f": abs})
+        Traceback (most recent call last):
+        faketools.MisuseError: assert_tree_all_finite: ...
+    """
 
     __module__ = "faketools"
 
 
 class UnsupportedJaxError(RuntimeError):
-    """The installed JAX lacks something that a feature is built on."""
+    """The installed JAX lacks something that a feature is built on.
+
+    Example:
+        >>> try:
+        ...     with faketools.lockstep():
+        ...         print("This JAX can run lockstep.")
+        ... except faketools.UnsupportedJaxError as error:
+        ...     print(error)  # Says which release of JAX to install.
+        This JAX can run lockstep.
+    """
 
     __module__ = "faketools"
 
 
 class RestrictedBackendError(RuntimeError):
-    """JAX was about to compile for a platform that `restrict_backends` rules out."""
+    """JAX was about to compile for a platform that `restrict_backends` rules out.
+
+    Example:
+        >>> with faketools.restrict_backends(forbidden=["cpu"]):
+        ...     jax.jit(lambda x: x + 1)(1)
+        Traceback (most recent call last):
+        faketools.RestrictedBackendError: restrict_backends forbids compiling ...
+    """
 
     __module__ = "faketools"
 
 
 class CollectiveMismatchError(RuntimeError):
-    """Replicas that must meet at a collective did different things."""
+    """Replicas that must meet at a collective did different things.
+
+    Example:
+        >>> def step(x):
+        ...     return jax.lax.psum(x, "i") if x > 0 else x
+        >>> with faketools.lockstep():
+        ...     jax.pmap(step, "i")(jnp.arange(2))
+        Traceback (most recent call last):
+        faketools.CollectiveMismatchError: replicas disagree on collective 1 ...
+    """
 
     __module__ = "faketools"
 
 
 class InvalidGroupsError(ValueError, TypeError, RuntimeError):
-    """Bad `axis_index_groups`. JAX raises any of the bases, by who notices."""
+    """Bad `axis_index_groups`. JAX raises any of the bases, by who notices.
+
+    Example:
+        >>> def step(x):
+        ...     return jax.lax.psum(x, "i", axis_index_groups=[[0], [1]])
+        >>> with faketools.fake_pmap():
+        ...     jax.pmap(step, "i")(jnp.arange(3))
+        Traceback (most recent call last):
+        faketools.InvalidGroupsError: ... replica 2 is left out...
+    """
 
     __module__ = "faketools"
 
 
 class InvalidAxisNameError(TypeError, ValueError):
-    """A bad `axis_name` of pmap. JAX raises either base, by the kind of name."""
+    """A bad `axis_name` of pmap. JAX raises either base, by the kind of name.
+
+    Example:
+        >>> with faketools.fake_pmap():
+        ...     jax.pmap(abs, axis_name="")(jnp.arange(2))
+        Traceback (most recent call last):
+        faketools.InvalidAxisNameError: pmap: axis_name must be ...
+    """
 
     __module__ = "faketools"
 
 
 class UnportableError(ValueError):
-    """A program is tied to this process, so that it cannot be loaded again."""
+    """A program is tied to this process, so that it cannot be loaded again.
+
+    Example:
+        >>> program = jax.jit(lambda x: jax.debug.print("{}", x)).lower(1).compile()
+        >>> faketools.reload_executable(program, jax.devices())
+        Traceback (most recent call last):
+        faketools.UnportableError: ... has a host callback ...
+    """
 
     __module__ = "faketools"
 
 
 class ForeignDeviceError(TypeError):
-    """Something to be sent to a host holds a device that the host does not have."""
+    """Something to be sent to a host holds a device that the host does not have.
+
+    Example:
+        >>> device = jax.devices()[0]
+        >>> faketools.run_on_hosts(lambda: device, hosts=1)
+        Traceback (most recent call last):
+        faketools.ForeignDeviceError: ...
+    """
 
     __module__ = "faketools"
 
 
 class ConstructorError(TypeError, ValueError):
-    """A wrong call of a dataclass: a TypeError in Python, a ValueError in chex."""
+    """A wrong call of a dataclass: a TypeError in Python, a ValueError in chex.
+
+    Example:
+        >>> @faketools.dataclass
+        ... class Point:
+        ...     x: int
+        >>> Point(y=1)
+        Traceback (most recent call last):
+        faketools.ConstructorError: Point() got unexpected kwargs ['y']...
+    """
 
     __module__ = "faketools"
 
@@ -94,6 +164,11 @@ class HostError(RuntimeError):
             that had not finished.
         remote_traceback: That host's traceback, or the stack at which it was stuck
             or crashed. It is empty if the process left none.
+
+    Example:
+        >>> faketools.run_on_hosts(lambda: 1 / jax.process_index(), hosts=1)
+        Traceback (most recent call last):
+        faketools.HostError: ...ZeroDivisionError...
     """
 
     __module__ = "faketools"

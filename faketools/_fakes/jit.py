@@ -8,7 +8,7 @@ import jax
 from faketools._errors import UnsupportedJaxError
 from faketools._fakes.layouts import LAYOUTS_WITHOUT_JIT
 from faketools._fakes.lifecycle import Fake, PlainFake, inert
-from faketools._jax.patches.jit_off import explicit_types_kept
+from faketools._jax.patches.jit_off import shardings_kept
 from faketools._jax.patches.settings import updates_ignored
 from faketools._util.arguments import check_booleans
 from faketools._util.shared_patch import SharedPatch
@@ -16,7 +16,7 @@ from faketools._util.shared_patch import SharedPatch
 _JIT_OFF: SharedPatch[bool] = SharedPatch(
     lambda off: updates_ignored("jax_disable_jit", off)
 )
-_EXPLICIT_TYPES: SharedPatch[None] = SharedPatch(lambda _: explicit_types_kept())
+_SHARDINGS_KEPT: SharedPatch[None] = SharedPatch(lambda _: shardings_kept())
 
 
 def fake_jit(enable_patching: bool = True) -> PlainFake:
@@ -53,7 +53,7 @@ def jit_off() -> Iterator[None]:
         with contextlib.suppress(UnsupportedJaxError):
             stack.enter_context(LAYOUTS_WITHOUT_JIT.on(None))
         with contextlib.suppress(UnsupportedJaxError):
-            stack.enter_context(_EXPLICIT_TYPES.on(None))
+            stack.enter_context(_SHARDINGS_KEPT.on(None))
         if not jax.config.jax_disable_jit:  # Inside `jax.disable_jit(False)`.
             stack.enter_context(jax.disable_jit())
         yield

@@ -47,3 +47,31 @@ def test_explicit_layout():
     with faketools.fake_jit():
         np.testing.assert_allclose(step(X), np.sin(X), rtol=1e-6)
         np.testing.assert_allclose(gradient(X), np.cos(X), rtol=1e-6)
+
+
+@pytest.mark.parametrize("fake", ["fake_jit", "lockstep"])
+def test_the_shardings_that_a_program_asks_for(fake, mesh):
+    rows, columns = (jax.NamedSharding(mesh, s) for s in (jax.P("d"), jax.P(None, "m")))
+
+    def run():
+        init = jax.jit(
+            lambda: {"w": jnp.ones((4, 4)), "n": 0},
+            out_shardings={"w": rows, "n": None},
+        )
+        scale = jax.jit(lambda n, x: n * x, static_argnums=0, in_shardings=(columns,))
+        move = jax.jit(lambda x: 2 * x, out_shardings=jax.P("m"))
+        results = [init()["w"], scale(2, X)]
+        with jax.set_mesh(mesh):
+            results += jax.vjp(move, jax.device_put(X, rows))[:1]
+        if not mesh.explicit_axes:
+            results.append(jax.jit(lambda x: lax.with_sharding_constraint(x, rows))(X))
+        with pytest.raises(ValueError, match="does not match"):
+            scale(2, results[0])
+        return results
+
+    real = run()
+    with getattr(faketools, fake)():
+        got = run()
+    for ours, theirs in zip(got, real, strict=True):
+        assert ours.sharding.is_equivalent_to(theirs.sharding, 2)
+        np.testing.assert_array_equal(ours, theirs)

@@ -1,20 +1,26 @@
-"""Mends what JAX gets wrong on Explicit meshes and layouts when jit is off."""
+"""Keeps the shardings and types that JAX loses, or raises on, when jit is off."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 
 from faketools._jax.patches.patch import patched, wrapped
-from faketools._jax.private import private_module
+from faketools._jax.private import private, private_module
+
+_Tree = TypeVar("_Tree")
 
 
 @contextlib.contextmanager
-def explicit_types_kept() -> Iterator[None]:
-    """Gives values the types that they have under jit, which JAX's rules rely on."""
+def shardings_kept() -> Iterator[None]:
+    """Gives values the shardings and the types that they have under jit."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(wrapped("lax.lax", "full", _full))
+        stack.enter_context(wrapped("pjit", "_cpp_pjit", _jit))
+        constraint = private("pjit", "sharding_constraint_p")
+        stack.enter_context(wrapped(constraint, "impl", _constrain))
         if relayout := getattr(private_module("pjit"), "relayout_p", None):
             bind = functools.partial(_relayout, relayout.bind)
             stack.enter_context(patched(relayout, "bind", bind))
@@ -44,3 +50,66 @@ def _full(
 def _relayout(original: Callable[..., object], x: object, **params: object) -> object:
     """Only a compiled program keeps a layout in a type. The values are the same."""
     return x if jax.config.jax_disable_jit else original(x, **params)
+
+
+def _constrain(original: Callable[..., object], x: object, **params: object) -> object:
+    """JAX applies a sharding constraint by way of jit, and so would ignore it."""
+    if not jax.config.jax_disable_jit or params["layout"] is not None:
+        return original(x, **params)
+    primitive = private("pjit", "sharding_constraint_p")
+    return private("dispatch", "apply_primitive")(primitive, x, **params)
+
+
+def _jit(
+    original: Callable[..., object], function: Callable[..., object], info: Any
+) -> object:
+    """Makes a function that is jitted from now on obey its shardings with jit off."""
+    leaves = *info.in_shardings_leaves, *info.out_shardings_leaves
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    if package in ("jax", "faketools") or not any(map(_is_sharding, leaves)):
+        return original(function, info)
+    inputs = info.in_shardings_treedef.unflatten(info.in_shardings_leaves)
+    outputs = info.out_shardings_treedef.unflatten(info.out_shardings_leaves)
+
+    @functools.wraps(function)
+    def placing(*args: object, **kwargs: object) -> object:
+        if (
+            not jax.config.jax_disable_jit
+            or jax.sharding.get_abstract_mesh().manual_axes
+        ):
+            return function(*args, **kwargs)
+        static = {i + len(args) if i < 0 else i for i in info.static_argnums}
+        dynamic = tuple(arg for i, arg in enumerate(args) if i not in static)
+        placed = iter(_placed(dynamic, "in_shardings", inputs))
+        args = tuple(arg if i in static else next(placed) for i, arg in enumerate(args))
+        return _placed(function(*args, **kwargs), "out_shardings", outputs)
+
+    return original(placing, info)
+
+
+def _is_sharding(leaf: object) -> bool:
+    return isinstance(leaf, jax.sharding.Sharding | jax.P)
+
+
+def _placed(tree: _Tree, option: str, shardings: object) -> _Tree:
+    """Passes the leaves that have a sharding through a real jit and its checks."""
+
+    def place(sharding: object, subtree: object) -> object:
+        if not _is_sharding(sharding):
+            return subtree
+        return jax.tree.map(_identity(option, sharding), subtree)
+
+    with jax.disable_jit(False):
+        placed: _Tree = jax.tree.map(
+            place, shardings, tree, is_leaf=lambda x: x is None
+        )
+    return placed
+
+
+def _unchanged(x: object) -> object:
+    return x
+
+
+def _identity(option: str, sharding: object) -> Callable[[object], object]:
+    options: dict[str, Any] = {option: sharding, "out_shardings": sharding}
+    return jax.jit(_unchanged, **options)
