@@ -29,7 +29,7 @@ class Backend(NamedTuple):
     default: Client | None
 
 
-_BACKEND: SharedPatch[Backend] = SharedPatch(lambda new: backends.clients_in_use(*new))
+BACKEND: SharedPatch[Backend] = SharedPatch(lambda new: backends.clients_in_use(*new))
 _lock = threading.RLock()
 _clients: dict[tuple[str, int], Client] = {}
 _lasting = contextlib.ExitStack()
@@ -61,8 +61,8 @@ def fake_devices(n: int) -> PlainFake:
     count = checked_count("fake_devices", "n", n, MAX_DEVICES)
 
     def activate() -> contextlib.AbstractContextManager[None]:
-        [client] = _pooled_clients(count, "plain")
-        return _BACKEND.on(Backend(client, client))
+        [client] = pooled_clients(count, "plain")
+        return BACKEND.on(Backend(client, client))
 
     return Fake(f"fake_devices({count})", activate)
 
@@ -71,8 +71,8 @@ def fake_devices(n: int) -> PlainFake:
 def stand_in_accelerators(count: int) -> Iterator[Backend]:
     """Makes one set of CPU devices the default, and another the CPU backend."""
     # Real colocated Python never runs on these, so JAX has cached none for them.
-    backend = Backend(*_pooled_clients(count, "colocated", "accelerator"))
-    with _BACKEND.on(backend):
+    backend = Backend(*pooled_clients(count, "colocated", "accelerator"))
+    with BACKEND.on(backend):
         yield backend
 
 
@@ -105,13 +105,13 @@ def set_n_cpu_devices(n: int | None = None) -> None:
         _lasting.close()
         if not backends.backends_started():
             jax.config.update("jax_num_cpu_devices", count)
-        elif _BACKEND.settings() or jax.local_device_count("cpu") != count:
-            [client] = _pooled_clients(count, "plain")
+        elif BACKEND.settings() or jax.local_device_count("cpu") != count:
+            [client] = pooled_clients(count, "plain")
             default = client if jax.default_backend() == "cpu" else None
-            _lasting.enter_context(_BACKEND.on(Backend(client, default)))
+            _lasting.enter_context(BACKEND.on(Backend(client, default)))
 
 
-def _pooled_clients(count: int, *roles: str) -> list[Client]:
+def pooled_clients(count: int, *roles: str) -> list[Client]:
     """Returns a distinct client with `count` devices for each role."""
     keys = [(role, count) for role in roles]
     with _lock:
@@ -128,7 +128,7 @@ def _pooled_clients(count: int, *roles: str) -> list[Client]:
 
 
 def _release_idle_clients() -> None:
-    in_use = [client for backend in _BACKEND.settings() for client in backend]
+    in_use = [client for backend in BACKEND.settings() for client in backend]
     for key in [key for key, client in _clients.items() if client not in in_use]:
         del _clients[key]
     backends.clear_caches()

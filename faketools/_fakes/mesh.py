@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from faketools._fakes.devices import _BACKEND, Backend, _pooled_clients
+from faketools._fakes.devices import BACKEND, Backend, pooled_clients
 from faketools._fakes.lifecycle import Fake, PlainFake
 from faketools._jax.patches.mesh.devices import adopt
 from faketools._jax.patches.mesh.hooks import PATCHES
@@ -49,9 +49,9 @@ def fake_mesh(n: int, *, slices: int = 1) -> PlainFake:
 
     @contextlib.contextmanager
     def activate() -> Iterator[None]:
-        [client] = _pooled_clients(1, name)
+        [client] = pooled_clients(1, name)
         adopt(client, count, slice_count)
-        with PATCHES.on(fold), _BACKEND.on(Backend(client, client)):
+        with PATCHES.on(fold), BACKEND.on(Backend(client, client)):
             yield
 
     return Fake(name, activate)
