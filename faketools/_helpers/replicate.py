@@ -2,12 +2,15 @@
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
+from faketools._asserts.common.leaves import is_structure
+from faketools._asserts.placement.readable import DELETED, why_unreadable
 from faketools._jax import meshes
 from faketools._jax.arrays import from_host
 from faketools._jax.compiled.jit_arguments import UNNAMED_PMAP_AXIS
@@ -23,7 +26,7 @@ MAX_REPLICAS = 1 << 20
 
 def replicate(
     tree: _Tree,
-    devices: Sequence[Any] | int | None = None,
+    devices: Sequence[jax.Device] | int | None = None,
     *,
     axis_name: Hashable = None,
 ) -> _Tree:
@@ -32,13 +35,27 @@ def replicate(
     Nothing is compiled, and weak types and random keys are kept.
 
     Args:
-        tree: Arrays and numbers.
+        tree: Arrays and numbers. A callable leaf, such as the activation of an
+            Equinox model, is left as it is.
         devices: The devices that get one replica each, by default all local ones.
             A number instead stacks that many replicas, uncommitted, on one device,
             as `fake_pmap` and `lockstep` need for more replicas than devices.
         axis_name: The name of the mesh axis that the replicas are split over. Pass
             the one given to `jax.pmap`, if any, or that compiles again for its own
             results. A number of replicas has no mesh, and takes no name.
+
+    Returns:
+        A tree of the same structure, as `pmap` takes it.
+
+    Raises:
+        TypeError: If a leaf is not an array, a number or a callable, or all are
+            callables.
+        ValueError: If `devices` repeat, or are not this host's.
+        RuntimeError: If an array was deleted.
+
+    Example:
+        >>> faketools.replicate({"w": np.ones(3)}, 8)["w"].shape
+        (8, 3)
     """
     chosen = jax.local_devices() if devices is None else devices
     if isinstance(chosen, Iterable) and not isinstance(chosen, str):
@@ -60,7 +77,7 @@ def replicate(
             f"got {brief(chosen)}."
         )
 
-    def stacked(leaf: Any) -> Any:
+    def stacked(leaf: jax.Array) -> jax.Array:
         aval = jax.typeof(leaf)
         value = np.asarray(leaf).astype(aval.dtype, copy=False)[None]
         if sharding is None:
@@ -70,7 +87,9 @@ def replicate(
         shape = (count, *aval.shape)
         return from_host(pieces, shape, weak_type=aval.weak_type, sharding=sharding)
 
-    def of_leaf(path: Any, leaf: Any) -> Any:
+    def of_leaf(path: KeyPath, leaf: jax.Array) -> object:
+        if is_structure(leaf):
+            return leaf
         if isinstance(leaf, jax.core.Tracer):
             return jnp.broadcast_to(leaf, (count, *leaf.shape))
         if not _is_array(leaf):
@@ -81,6 +100,7 @@ def replicate(
             return np.broadcast_to(leaf, (count, *leaf.shape))
         return _through_key_data(stacked, leaf)
 
+    _data_leaves("replicate", tree)
     return cast(_Tree, jax.tree.map_with_path(of_leaf, tree))
 
 
@@ -89,14 +109,31 @@ def unreplicate(tree: _Tree) -> _Tree:
 
     The others are not looked at: `assert_replicas_equal(tree, axis=0)` does that.
     Of an array that spans hosts, it takes the first replica that this host holds.
+
+    Args:
+        tree: Arrays with the replicas on their first axis. A callable leaf is left as
+            it is.
+
+    Returns:
+        A tree of the same structure, without that axis.
+
+    Raises:
+        ValueError: If the arrays do not share a first axis.
+        RuntimeError: If an array was deleted.
+        TypeError: If all leaves are callables.
+
+    Example:
+        >>> faketools.unreplicate(faketools.replicate({"step": 3}, 8))["step"].item()
+        3
     """
-    flat = jax.tree.leaves_with_path(tree)
-    for path, leaf in flat:
+    flat = []
+    for path, leaf in _data_leaves("unreplicate", tree):
         if not isinstance(leaf, jax.Array | np.ndarray) or leaf.shape[:1] in ((), (0,)):
             raise ValueError(
                 f"unreplicate: {_name(path, leaf)} has no first axis with replicas. "
                 "Was the tree unreplicated already?"
             )
+        flat.append((path, leaf))
     counts = collections.Counter(leaf.shape[0] for _, leaf in flat)
     if len(counts) > 1:
         ((usual, _),) = counts.most_common(1)
@@ -106,7 +143,9 @@ def unreplicate(tree: _Tree) -> _Tree:
             "first axis, as other leaves do. Was the tree unreplicated already?"
         )
 
-    def of_leaf(leaf: Any) -> Any:
+    def of_leaf(leaf: jax.Array) -> object:
+        if is_structure(leaf):
+            return leaf
         if isinstance(leaf, jax.core.Tracer | np.ndarray):
             return leaf[0]
         return _through_key_data(_first_replica, leaf)
@@ -114,20 +153,37 @@ def unreplicate(tree: _Tree) -> _Tree:
     return cast(_Tree, jax.tree.map(of_leaf, tree))
 
 
-def _is_array(leaf: Any) -> bool:
+def _data_leaves(function: str, tree: object) -> list[tuple[KeyPath, object]]:
+    """Returns the leaves that are not callables, if they can all be read."""
+    flat = jax.tree.leaves_with_path(tree)
+    data = [(path, leaf) for path, leaf in flat if not is_structure(leaf)]
+    if flat and not data:
+        raise TypeError(
+            f"{function}: {_name(*flat[0])} is not an array or a number, and no other "
+            "leaf is. If it holds arrays, register its class as a pytree."
+        )
+    for path, leaf in data:
+        if why_unreadable(leaf) == DELETED:
+            raise RuntimeError(f"{function}: {_name(path, leaf)} {DELETED}.")
+    return data
+
+
+def _is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biufcV"
     return isinstance(leaf, jax.Array | int | float | complex)
 
 
-def _first_replica(array: Any) -> Any:
+def _first_replica(array: jax.Array) -> jax.Array:
     shard = min(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     holder = shard.data if shard.data.shape[1:] == array.shape[1:] else array
     value = np.array(np.asarray(holder)[0])
     return from_host([value], value.shape, weak_type=array.weak_type)
 
 
-def _through_key_data(function: Callable[[Any], Any], leaf: Any) -> Any:
+def _through_key_data(
+    function: Callable[[jax.Array], jax.Array], leaf: jax.Array
+) -> jax.Array:
     if not (isinstance(leaf, jax.Array) and is_key(leaf)):
         return function(leaf)
     with outside_traces(), meshes.no_mesh():
@@ -135,7 +191,7 @@ def _through_key_data(function: Callable[[Any], Any], leaf: Any) -> Any:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
 
 
-def _checked_devices(devices: list[Any]) -> list[Any]:
+def _checked_devices(devices: list[jax.Device]) -> list[jax.Device]:
     if not all(isinstance(device, jax.Device) for device in devices):
         raise TypeError(
             f"replicate: devices must be JAX devices, got {brief(devices)}."
@@ -153,5 +209,5 @@ def _checked_devices(devices: list[Any]) -> list[Any]:
     return devices
 
 
-def _name(path: Any, leaf: Any) -> str:
+def _name(path: KeyPath, leaf: object) -> str:
     return f"tree{jax.tree_util.keystr(path)}, {describe(leaf)},"

@@ -1,10 +1,11 @@
 """Assertions on which devices exist and where arrays are."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import (
@@ -15,6 +16,8 @@ from faketools._asserts.common.assertion import (
     check_flags,
 )
 from faketools._asserts.common.shape_patterns import checked_index
+from faketools._asserts.placement.readable import DELETED
+from faketools._asserts.placement.sharding_text import devices_of
 from faketools._jax.tracers import peel
 from faketools._util.text import brief, counted, device_names
 
@@ -43,9 +46,20 @@ def assert_devices_available(
     not_less_than: bool = False,
     **options: Unpack[Options],
 ) -> None:
-    """Checks that a backend has `n` devices of a type: "cpu", "gpu" or "tpu".
+    """Checks that a backend has `n` devices of a type.
 
-    With `not_less_than` it may have more. The backend is JAX's default if None.
+    Args:
+        n: How many devices.
+        devtype: "cpu", "gpu" or "tpu".
+        backend: The backend to ask, by default JAX's default one.
+        not_less_than: Whether it may have more.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If it has another number, or the backend is not available.
+
+    Example:
+        >>> faketools.assert_devices_available(1, "cpu", not_less_than=True)
     """
     platform = devtype.lower() if isinstance(devtype, str) else None
     if platform is None or platform not in ("cpu", "gpu", "tpu"):
@@ -60,7 +74,20 @@ def assert_devices_available(
 def assert_gpu_available(
     backend: str | None = None, **options: Unpack[Options]
 ) -> None:
-    """Checks that a backend, by default JAX's default one, has a GPU."""
+    """Checks that a backend has a GPU.
+
+    Args:
+        backend: The backend to ask, by default JAX's default one.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If it has none, or the backend is not available.
+
+    Example:
+        >>> faketools.assert_gpu_available("cpu")
+        Traceback (most recent call last):
+        AssertionError: assert_gpu_available: expected at least 1 GPU device, ...
+    """
     _check_count(1, "gpu", backend, or_more=True)
 
 
@@ -68,23 +95,36 @@ def assert_gpu_available(
 def assert_tpu_available(
     backend: str | None = None, **options: Unpack[Options]
 ) -> None:
-    """Checks that a backend, by default JAX's default one, has a TPU."""
+    """Checks that a backend has a TPU.
+
+    Args:
+        backend: The backend to ask, by default JAX's default one.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If it has none, or the backend is not available.
+
+    Example:
+        >>> faketools.assert_tpu_available("cpu")
+        Traceback (most recent call last):
+        AssertionError: assert_tpu_available: expected at least 1 TPU device, ...
+    """
     _check_count(1, "tpu", backend, or_more=True)
 
 
-def _devices(sharding: Any) -> list[Any]:
-    """Returns a sharding's devices in their own order, other hosts' included."""
-    if isinstance(sharding, jax.sharding.NamedSharding):
-        return list(sharding.mesh.devices.flat)
-    return sorted(sharding.device_set, key=lambda device: device.id)
-
-
 def _check_places(
-    tree: Any, problem: Callable[[Any], str | None], *, numpy_passes: bool = False
+    tree: object,
+    problem: Callable[[Sharding], str | None],
+    *,
+    numpy_passes: bool = False,
 ) -> None:
-    """`problem` gets the sharding of each JAX array."""
+    """`problem` gets the sharding of each JAX array.
 
-    def leaf_problem(leaf: Any) -> str | None:
+    These checks read only its devices, which a fake knows even where it does not
+    know how the array is split over them.
+    """
+
+    def leaf_problem(leaf: object) -> str | None:
         if isinstance(leaf, jax.core.Tracer):
             leaf = peel(leaf)[0]
             if isinstance(leaf, jax.core.Tracer):
@@ -93,14 +133,18 @@ def _check_places(
             return None if numpy_passes else "is a NumPy array, on the host"
         if not isinstance(leaf, jax.Array):
             return "is not an array"
-        return "was deleted" if leaf.is_deleted() else problem(leaf.sharding)
+        return DELETED if leaf.is_deleted() else problem(leaf.sharding)
 
-    leaves.check_each(tree, leaf_problem, "are in the wrong place")
+    found = [None if x is None else leaf_problem(x) for x in leaves.measured(tree)]
+    if problems := {i: text for i, text in enumerate(found) if text}:
+        only_deleted = set(problems.values()) == {DELETED}
+        verdict = "cannot be checked" if only_deleted else "are in the wrong place"
+        raise leaves.failure(tree, problems, verdict)
 
 
 @assertion
 def assert_tree_is_on_host(
-    tree: Any,
+    tree: object,
     *,
     allow_cpu_device: bool = True,
     allow_sharded_arrays: bool = False,
@@ -112,12 +156,19 @@ def assert_tree_is_on_host(
         tree: A tree of arrays.
         allow_cpu_device: If false, only NumPy arrays pass.
         allow_sharded_arrays: Whether an array may be on several CPU devices.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If a leaf is elsewhere, deleted, traced or not an array.
+
+    Example:
+        >>> faketools.assert_tree_is_on_host({"w": np.ones(2), "b": jnp.ones(2)})
     """
     check_flags(
         allow_cpu_device=allow_cpu_device, allow_sharded_arrays=allow_sharded_arrays
     )
 
-    def problem(sharding: Any) -> str | None:
+    def problem(sharding: Sharding) -> str | None:
         if not allow_cpu_device:
             reason = "and allow_cpu_device is False"
         elif next(iter(sharding.device_set)).platform != "cpu":
@@ -126,17 +177,17 @@ def assert_tree_is_on_host(
             reason = "and allow_sharded_arrays is False"
         else:
             return None
-        return f"is on {device_names(_devices(sharding))}, {reason}"
+        return f"is on {device_names(devices_of(sharding))}, {reason}"
 
     _check_places(tree, problem, numpy_passes=True)
 
 
 @assertion
 def assert_tree_is_on_device(
-    tree: Any,
+    tree: object,
     *,
     platform: Sequence[str] | str = ("gpu", "tpu"),
-    device: Any = None,
+    device: jax.Device | None = None,
     **options: Unpack[Options],
 ) -> None:
     """Checks that every leaf is a JAX array on one device.
@@ -145,6 +196,13 @@ def assert_tree_is_on_device(
         tree: A tree of arrays.
         platform: The platform, or the platforms, that the device may have.
         device: The very device. It then decides the platform.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If a leaf is elsewhere, deleted, traced or not a JAX array.
+
+    Example:
+        >>> faketools.assert_tree_is_on_device({"w": jnp.ones(2)}, platform="cpu")
     """
     platforms = [platform] if isinstance(platform, str) else platform
     if not isinstance(platforms, Iterable) or not platforms:
@@ -152,32 +210,44 @@ def assert_tree_is_on_device(
     if device is not None and not hasattr(device, "platform"):
         raise Misuse(f"device must be a JAX device, got {brief(device)}.")
 
-    def problem(sharding: Any) -> str | None:
+    def problem(sharding: Sharding) -> str | None:
         found, *others = sharding.device_set
         if not others and (found == device if device else found.platform in platforms):
             return None
         wanted = device_names([device]) if device else f"one {' or '.join(platforms)}"
-        return f"is on {device_names(_devices(sharding))}, expected {wanted}"
+        return f"is on {device_names(devices_of(sharding))}, expected {wanted}"
 
     _check_places(tree, problem)
 
 
 @assertion
 def assert_tree_is_sharded(
-    tree: Any, *, devices: Sequence[Any], **options: Unpack[Options]
+    tree: object, *, devices: Sequence[jax.Device], **options: Unpack[Options]
 ) -> None:
     """Checks that every leaf is split or copied over `devices`, in that order.
 
-    They are all of an array's devices, or those that this process addresses. On one
-    device, an array counts if it is placed on a mesh, as pmap's output is.
+    On one device, an array counts if it is placed on a mesh, as pmap's output is.
+    `assert_tree_sharding` also checks how an array is split.
+
+    Args:
+        tree: A tree of arrays.
+        devices: All of each array's devices, or those that this process addresses.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If a leaf is elsewhere, deleted, traced or not a JAX array.
+
+    Example:
+        >>> state = faketools.replicate({"w": np.ones(2)})
+        >>> faketools.assert_tree_is_sharded(state, devices=jax.local_devices())
     """
-    given: Any = devices.flat if isinstance(devices, np.ndarray) else devices
+    given: object = devices.flat if isinstance(devices, np.ndarray) else devices
     wanted = list(given) if isinstance(given, Iterable) else []
     if not wanted or not all(hasattr(device, "platform") for device in wanted):
         raise Misuse(f"devices must be a list of JAX devices, got {brief(devices)}.")
 
-    def problem(sharding: Any) -> str | None:
-        found = _devices(sharding)
+    def problem(sharding: Sharding) -> str | None:
+        found = devices_of(sharding)
         if len(found) == 1 and not isinstance(sharding, jax.sharding.NamedSharding):
             return f"is not sharded: it is on {device_names(found)} alone"
         if wanted in (found, [d for d in found if d in sharding.addressable_devices]):

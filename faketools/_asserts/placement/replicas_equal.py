@@ -1,15 +1,16 @@
 """Checks that what should be the same on every replica still is."""
 
 import collections
-import enum
+import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeAlias, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Misuse, Options, assertion
@@ -18,34 +19,39 @@ from faketools._asserts.compare.device_copies import Copy, Parts
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck
 from faketools._asserts.compare.rules import Close, checked_tolerance
+from faketools._asserts.placement.readable import why_unreadable
+from faketools._asserts.placement.sharding_text import numbered, region_text
 from faketools._jax.tracing import without_derivatives
-from faketools._util.text import brief, counted, device_names, listing
+from faketools._jax.unknowns import Aspect
+from faketools._util.text import brief, counted, device_names
 
-_HOST_VALUES = (np.ndarray, np.generic, numbers.Number, str, bytes, enum.Enum)
 _PASS_AXIS = (
     "no leaf has a second copy, so nothing would be checked. For pmap-style state, "
     "with the replicas stacked on the first axis, pass axis=0. For replicated arrays, "
     "use a mesh of several devices, which faketools.fake_devices(n) provides."
 )
-_TRACED = "is traced, so its copies do not exist yet: assert on the function's result"
 _GATHER_FIRST = (
     "The copies on this host agree, but it cannot see the others. To compare hosts, "
-    "call this on each of them:\n"
+    "call assert_hosts_agree(tree) on each of them, or, for a tolerance:\n"
     "  own = jax.tree.map(lambda x: x.addressable_data(0), tree)\n"
     "  assert_replicas_equal(multihost_utils.process_allgather(own), axis=0)"
 )
 
+_Array: TypeAlias = "jax.Array | NDArray[np.generic]"
+_Leaf = TypeVar("_Leaf")
+_Holder = TypeVar("_Holder")
 
-class _Version(NamedTuple):
+
+class _Version(NamedTuple, Generic[_Holder]):
     """A value, and the devices or the replicas that hold it."""
 
     parts: Parts
-    holders: list[Any]
+    holders: list[_Holder]
 
 
 @assertion
 def assert_replicas_equal(
-    tree: Any,
+    tree: object,
     *,
     axis: int | None = None,
     rtol: float = 0,
@@ -64,15 +70,28 @@ def assert_replicas_equal(
             axis are, as for the state that `pmap` returns.
         rtol: The difference allowed, as a fraction of the first copy's magnitude.
         atol: The difference allowed on top of that.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If copies differ. It names each leaf and the odd replicas.
+        MisuseError: If no leaf has a second copy, or a copy cannot be read.
+
+    Example:
+        >>> state = {"w": np.array([[1.0, 2.0], [1.0, 2.0], [1.0, 5.0]])}
+        >>> faketools.assert_replicas_equal(state, axis=0)
+        Traceback (most recent call last):
+        AssertionError: ... ['w']  f64[3,2]  replica 2 differs from replicas 0, 1: ...
     """
     rule = Close(checked_tolerance("rtol", rtol), checked_tolerance("atol", atol))
     if isinstance(axis, bool) or not isinstance(axis, numbers.Integral | None):
         raise Misuse(f"axis must be None or an integer, got {brief(axis)}.")
-    flat = [without_derivatives(leaf) for leaf in jax.tree.leaves(tree)]
+    flat = [without_derivatives(leaf) for leaf in leaves.measured(tree)]
     if unreadable := _each(flat, lambda leaf: _why_unreadable(leaf, axis)):
         raise Misuse(str(leaves.failure(tree, unreadable, "cannot be read")))
+    leaves.refuse_unknown(tree, Aspect.VALUES, Aspect.COPIES)
 
     if axis is None:
+        leaves.refuse_unknown(tree, Aspect.SHARDING)
         flat = [leaf if _has_copies(leaf) else None for leaf in flat]
         if all(leaf is None for leaf in flat):
             raise Misuse(_PASS_AXIS)
@@ -80,7 +99,8 @@ def assert_replicas_equal(
     else:
         problems = _without_replicas(flat, axis)
         flat = [None if i in problems else leaf for i, leaf in enumerate(flat)]
-        if not problems and not any(x.size and x.shape[axis] > 1 for x in flat):
+        stacks = (x for x in flat if x is not None and x.size)
+        if not problems and not any(x.shape[axis] > 1 for x in stacks):
             raise Misuse(
                 f"no leaf has a second replica on axis {axis}, so nothing would be "
                 "checked. faketools.fake_pmap() runs any number of them on one device."
@@ -99,26 +119,19 @@ def assert_replicas_equal(
         raise Misuse(str(leaves.failure(tree, unseen, verdict, _GATHER_FIRST)))
 
 
-def _each(flat: Sequence[Any], problem: Callable[[Any], str | None]) -> dict[int, str]:
+def _each(
+    flat: Sequence[_Leaf | None], problem: Callable[[_Leaf], str | None]
+) -> dict[int, str]:
     found = ((i, problem(leaf)) for i, leaf in enumerate(flat) if leaf is not None)
     return {i: text for i, text in found if text}
 
 
-def _why_unreadable(leaf: Any, axis: int | None) -> str | None:
-    if isinstance(leaf, jax.core.Tracer):
-        return _TRACED if axis is None else None
-    if isinstance(leaf, jax.Array):
-        return "was deleted or donated" if leaf.is_deleted() else None
-    if isinstance(leaf, jax.Ref):
-        return "is a Ref: pass ref[...]"
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return "has no values"
-    if isinstance(leaf, _HOST_VALUES) or callable(leaf):
-        return None
-    return "could hide arrays: register its class as a pytree, or leave it out"
+def _why_unreadable(leaf: object, axis: int | None) -> str | None:
+    is_checked_later = isinstance(leaf, jax.core.Tracer) and axis is not None
+    return None if is_checked_later else why_unreadable(leaf)
 
 
-def _has_copies(leaf: Any) -> bool:
+def _has_copies(leaf: object) -> bool:
     if not isinstance(leaf, jax.Array) or not leaf.size:
         return False
     sharding = leaf.sharding
@@ -128,21 +141,20 @@ def _has_copies(leaf: Any) -> bool:
     return bool(held > leaf.size * terms)
 
 
-def _unseen_devices(leaf: Any) -> str | None:
+def _unseen_devices(leaf: object) -> str | None:
     if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
         return None
     remote = leaf.sharding.device_set - leaf.sharding.addressable_devices
     return f"not seen on {device_names(sorted(remote, key=lambda d: d.id))}"
 
 
-def _without_replicas(flat: Sequence[Any], axis: int) -> dict[int, str]:
+def _without_replicas(flat: Sequence[object], axis: int) -> dict[int, str]:
     """Names the leaves that are not stacked like the others."""
     sizes, problems = {}, {}
     for i, leaf in enumerate(flat):
-        is_array = isinstance(leaf, jax.Array | np.ndarray)
-        if is_array and -leaf.ndim <= axis < leaf.ndim:
+        if isinstance(leaf, jax.Array | np.ndarray) and -leaf.ndim <= axis < leaf.ndim:
             sizes[i] = leaf.shape[axis]
-        else:
+        elif leaf is not None:
             problems[i] = f"has no axis {axis}, so it holds no replicas"
     if sizes:
         ((usual, _),) = collections.Counter(sizes.values()).most_common(1)
@@ -152,20 +164,19 @@ def _without_replicas(flat: Sequence[Any], axis: int) -> dict[int, str]:
     return problems
 
 
-def _odd_devices(rule: Close, leaf: Any) -> str | None:
+def _odd_devices(rule: Close, leaf: _Array) -> str | None:
     found = []
     for region, held in device_copies.read(leaf).items():
         versions = [_Version({region: [copy]}, copy.devices) for copy in held]
         if text := _odd_ones(rule, versions, device_names):
-            box = ", ".join(f"{start}:{stop}" for start, stop in region)
             is_whole = region == device_copies.whole(leaf.shape)
-            found.append(text if is_whole else f"in [{box}], {text}")
+            found.append(text if is_whole else f"in {region_text(region)}, {text}")
     if len(found) > 1:
         return f"{found[0]}; and in {counted(len(found) - 1, 'more shard')}"
     return found[0] if found else None
 
 
-def _odd_replicas(rule: Close, leaf: Any, axis: int) -> str | None:
+def _odd_replicas(rule: Close, leaf: _Array, axis: int) -> str | None:
     axis %= leaf.ndim
     # For each part of a replica, the blocks of replicas that the devices hold.
     blocks: dict[device_copies.Region, list[tuple[int, Copy]]] = {}
@@ -185,15 +196,15 @@ def _odd_replicas(rule: Close, leaf: Any, axis: int) -> str | None:
                     Copy(block.value[i, ...], block.devices)
                 )
     versions = [_Version(replicas[i], [i]) for i in sorted(replicas)]
-    return _odd_ones(rule, versions, _replica_names)
+    return _odd_ones(rule, versions, functools.partial(numbered, "replica"))
 
 
 def _check_traced(
     rule: Close,
-    tree: Any,
-    traced: Mapping[int, Any],
+    tree: object,
+    traced: Mapping[int, jax.Array],
     axis: int,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
 ) -> None:
     paths, stacks = leaves.paths(tree), list(traced.values())
     firsts = [
@@ -208,8 +219,8 @@ def _check_traced(
             f"axis {axis} of an index is the replica"
         )
 
-    demand = ValueCheck("assert_replicas_equal", options, rule, summary)
-    enforce(demand, [stacks, firsts], lambda: [paths[i] for i in traced])
+    check = ValueCheck("assert_replicas_equal", options, rule, summary)
+    enforce(check, [stacks, firsts], lambda: [paths[i] for i in traced])
 
 
 def _plainly_agree(rule: Close, stack: list[tuple[int, Copy]]) -> bool:
@@ -224,12 +235,10 @@ def _plainly_agree(rule: Close, stack: list[tuple[int, Copy]]) -> bool:
     return True
 
 
-def _replica_names(replicas: Sequence[int]) -> str:
-    return f"replica{'s' * (len(replicas) > 1)} {listing(sorted(replicas))}"
-
-
 def _odd_ones(
-    rule: Close, versions: Sequence[_Version], names: Callable[[list[Any]], str]
+    rule: Close,
+    versions: Sequence[_Version[_Holder]],
+    names: Callable[[list[_Holder]], str],
 ) -> str | None:
     """Names the holders that differ, blaming as few as possible."""
 
@@ -241,7 +250,7 @@ def _odd_ones(
         )
         return {i: mismatch for i, mismatch in found if mismatch}
 
-    def holders(chosen: Any) -> list[Any]:
+    def holders(chosen: Iterable[int]) -> list[_Holder]:
         return [holder for i in chosen for holder in versions[i].holders]
 
     odd = differing(0)

@@ -1,16 +1,19 @@
 """What a sharding means, where it can be known, and how it is shown."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.experimental.layout import Layout
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from faketools._jax.releases import partitions
 from faketools._jax.tracing import without_derivatives
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.text import device_names, listing
 
 Axes = tuple[Hashable, ...]
+AnyMesh = Mesh | AbstractMesh
 
 
 class Unknown(NamedTuple):
@@ -19,9 +22,11 @@ class Unknown(NamedTuple):
     reason: str
 
 
-def sharding_of(leaf: Any) -> jax.sharding.Sharding | Unknown | None:
+def sharding_of(leaf: object) -> Sharding | Unknown | None:
     """Returns a leaf's sharding without touching its data; None for a host value."""
     leaf = without_derivatives(leaf)
+    if reason := why_unknown(leaf, Aspect.SHARDING):
+        return Unknown(reason)
     if isinstance(leaf, jax.core.Tracer):
         leaf = jax.typeof(leaf)
     if isinstance(leaf, jax.core.ShapedArray):
@@ -29,7 +34,7 @@ def sharding_of(leaf: Any) -> jax.sharding.Sharding | Unknown | None:
     sharding = getattr(leaf, "sharding", None)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return _from_struct(sharding)
-    return sharding if isinstance(sharding, jax.sharding.Sharding) else None
+    return sharding if isinstance(sharding, Sharding) else None
 
 
 def _from_type(sharding: NamedSharding) -> NamedSharding | Unknown:
@@ -43,7 +48,7 @@ def _from_type(sharding: NamedSharding) -> NamedSharding | Unknown:
     return sharding
 
 
-def _from_struct(sharding: Any) -> jax.sharding.Sharding | Unknown:
+def _from_struct(sharding: Sharding | None) -> Sharding | Unknown:
     if sharding is None:
         return Unknown("this ShapeDtypeStruct has no sharding")
     if isinstance(sharding, NamedSharding):
@@ -55,14 +60,13 @@ def _from_struct(sharding: Any) -> jax.sharding.Sharding | Unknown:
         from_eval_shape = isinstance(mesh, AbstractMesh) and mesh.explicit_axes
         if from_eval_shape and named.isdisjoint(mesh.auto_axes):
             return _from_type(sharding)
-    known: jax.sharding.Sharding = sharding
-    return known
+    return sharding
 
 
 def dimensions(spec: PartitionSpec) -> list[Axes | None]:
     """Returns the mesh axes that split each dimension, or None if unconstrained."""
     parts: list[Axes | None] = []
-    for part in spec.partitions:
+    for part in partitions(spec):
         if part is PartitionSpec.UNCONSTRAINED:
             parts.append(None)
         elif part is None:
@@ -74,16 +78,39 @@ def dimensions(spec: PartitionSpec) -> list[Axes | None]:
     return parts
 
 
-def real_axes(mesh: Any, axes: Any) -> Axes:
+def real_axes(mesh: AnyMesh, axes: Iterable[Hashable]) -> Axes:
     """Leaves out the axes of size 1, which split nothing."""
     return tuple(axis for axis in axes if mesh.shape[axis] > 1)
 
 
-def has_devices(sharding: Any) -> bool:
+def split_axes(sharding: NamedSharding) -> Axes:
+    """Returns the mesh axes that split some dimension."""
+    axes = (axis for part in dimensions(sharding.spec) for axis in part or ())
+    return real_axes(sharding.mesh, axes)
+
+
+def devices_of(sharding: Sharding) -> list[jax.Device]:
+    """Returns a sharding's devices in their own order, other hosts' included."""
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        return list(sharding.mesh.devices.flat)
+    return sorted(sharding.device_set, key=lambda device: device.id)
+
+
+def has_devices(sharding: object) -> bool:
     return not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
 
 
-def axis_names(axes: Any) -> str:
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Returns `host 2` or `hosts 0, 1`."""
+    return f"{noun}{'s' * (len(numbers) > 1)} {listing(sorted(numbers))}"
+
+
+def region_text(region: Iterable[tuple[int, int]]) -> str:
+    """Returns `[0:4, 8:16]`."""
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in region)}]"
+
+
+def axis_names(axes: Sequence[Hashable]) -> str:
     return f"{'axis' if len(axes) == 1 else 'axes'} {listing(list(map(repr, axes)))}"
 
 
@@ -101,7 +128,7 @@ def spec_text(spec: PartitionSpec) -> str:
     return f"P({', '.join(parts)})"
 
 
-def mesh_text(mesh: Any) -> str:
+def mesh_text(mesh: AnyMesh) -> str:
     axes = (
         f"{name}={size}{'' if kind.name == 'Auto' else ' ' + kind.name}"
         for (name, size), kind in zip(mesh.shape.items(), mesh.axis_types, strict=True)
@@ -109,15 +136,14 @@ def mesh_text(mesh: Any) -> str:
     return f"mesh({', '.join(axes)})"
 
 
-def sharding_text(sharding: Any, *, with_devices: bool = False) -> str:
+def sharding_text(sharding: Sharding, *, with_devices: bool = False) -> str:
     """Returns `P('d') on mesh(d=4)` or `whole on cpu:0`."""
     if isinstance(sharding, NamedSharding):
         text = f"{spec_text(sharding.spec)} on {mesh_text(sharding.mesh)}"
         if with_devices and has_devices(sharding):
-            text += f" of {device_names(sharding.mesh.devices.flat)}"
+            text += f" of {device_names(devices_of(sharding))}"
     elif sharding.is_fully_replicated:
-        devices = sorted(sharding.device_set, key=lambda device: device.id)
-        text = f"whole on {device_names(devices)}"
+        text = f"whole on {device_names(devices_of(sharding))}"
     else:
         text = repr(sharding)
     memory = sharding.memory_kind

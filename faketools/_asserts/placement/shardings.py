@@ -3,8 +3,8 @@
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any, Unpack
+from collections.abc import Hashable, Sequence
+from typing import Unpack
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
@@ -13,8 +13,11 @@ from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.common.tree_prefix import expected_per_leaf
 from faketools._asserts.placement.sharding_text import (
+    AnyMesh,
+    Axes,
     Unknown,
     axis_names,
+    devices_of,
     dimensions,
     has_devices,
     mesh_text,
@@ -22,6 +25,7 @@ from faketools._asserts.placement.sharding_text import (
     sharding_of,
     sharding_text,
     spec_text,
+    split_axes,
 )
 from faketools._util.text import brief, bytes_text, describe, table
 
@@ -32,7 +36,9 @@ _WHERE_IT_IS_KNOWN = (
 
 
 @assertion
-def assert_tree_sharding(tree: Any, expected: Any, **options: Unpack[Options]) -> None:
+def assert_tree_sharding(
+    tree: object, expected: object, **options: Unpack[Options]
+) -> None:
     """Checks that every leaf is split over the devices as `expected` says.
 
     Shardings are compared by meaning: `P('d')` is `P('d', None)`, and a mesh axis of
@@ -44,6 +50,16 @@ def assert_tree_sharding(tree: Any, expected: Any, **options: Unpack[Options]) -
         expected: A `PartitionSpec`, a `Sharding`, or a pytree prefix of them. A spec
             refers to the leaf's own mesh. A `Sharding` also fixes the devices and
             the kind of memory.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If a leaf has another sharding. It names each such leaf.
+        MisuseError: If the tree has no array, or a sharding cannot be known.
+
+    Example:
+        >>> with faketools.fake_devices(2), jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        ...     tree = {"w": jax.device_put(np.ones((4, 4), "f"), jax.P("d"))}
+        ...     faketools.assert_tree_sharding(tree, jax.P("d", None))
     """
     flat = _leaves_of(tree)
     wanted = expected_per_leaf(
@@ -54,15 +70,17 @@ def assert_tree_sharding(tree: Any, expected: Any, **options: Unpack[Options]) -
     )
     shardings = list(map(sharding_of, flat))
     usual_mesh = _usual_mesh(shardings)
-    verdicts: dict[Any, str | None] = {}
+    verdicts: dict[Hashable, str | None] = {}
     problems = {}
     for i, (leaf, actual, want) in enumerate(zip(flat, shardings, wanted, strict=True)):
+        if leaf is None:
+            continue
         if isinstance(actual, Unknown):
             problems[i] = f"sharding unknown: {actual.reason}"
         elif actual is None:
             problems[i] = f"not on any device, expected {_expected_text(want)}"
         else:
-            case = actual, want, len(leaf.shape)
+            case = actual, want, len(leaves.shape_of(leaf) or ())
             if case not in verdicts:
                 verdicts[case] = _difference(*case, usual_mesh)
             if problem := verdicts[case]:
@@ -76,17 +94,38 @@ def assert_tree_sharding(tree: Any, expected: Any, **options: Unpack[Options]) -
 
 @assertion
 def assert_tree_is_partitioned(
-    tree: Any, *, max_replicated_fraction: float = 0.0, **options: Unpack[Options]
+    tree: object,
+    *,
+    axes: str | Sequence[str] | None = None,
+    max_replicated_fraction: float = 0.0,
+    **options: Unpack[Options],
 ) -> None:
     """Checks that the tree's bytes are split over devices, as FSDP needs.
 
-    A leaf counts as replicated if each device that has it holds all of it. So does
-    one on a single device or on the host. One split over any mesh axis does not.
+    A leaf on a single device or on the host counts as replicated.
 
     Args:
         tree: Arrays, `ShapeDtypeStruct`s, or tracers on an Explicit mesh.
+        axes: The mesh axes that must each split a leaf, or else it counts as
+            replicated. Those of size 1 are passed over, unless all have size 1.
+            With None, any one axis is enough.
         max_replicated_fraction: The share of the tree's bytes, from 0 to 1, that may
             be in replicated leaves, such as biases and step counters.
+        **options: The options that every assertion takes.
+
+    Raises:
+        AssertionError: If too much is replicated. It lists the largest leaves first.
+        MisuseError: If the tree has no bytes, a sharding cannot be known, or no
+            leaf's mesh has one of `axes`.
+
+    Example:
+        >>> mesh = jax.sharding.AbstractMesh((32, 2), ("fsdp", "tp"))
+        >>> sharding = jax.NamedSharding(mesh, jax.P(None, "tp"))
+        >>> w = jax.ShapeDtypeStruct((64, 64), "float32", sharding=sharding)
+        >>> faketools.assert_tree_is_partitioned(w)
+        >>> faketools.assert_tree_is_partitioned(w, axes="fsdp")
+        Traceback (most recent call last):
+        AssertionError: ... P(None, 'tp') keeps 32 copies over axis 'fsdp'
     """
     limit = max_replicated_fraction
     if isinstance(limit, bool) or not (
@@ -95,50 +134,89 @@ def assert_tree_is_partitioned(
         raise Misuse(
             f"max_replicated_fraction must be a number from 0 to 1, got {brief(limit)}."
         )
+    wanted = _checked_axes(axes)
     flat = _leaves_of(tree)
-    shardings = list(map(sharding_of, flat))
-    sizes, unknown = [], {}
-    for i, (leaf, sharding) in enumerate(zip(flat, shardings, strict=True)):
-        shape, dtype = leaves.shape_of(leaf), leaves.dtype_of(leaf)
-        if isinstance(sharding, Unknown):
-            unknown[i] = f"sharding unknown: {sharding.reason}"
-        elif shape is None or dtype is None:
-            unknown[i] = "not an array, so its size is unknown"
-        else:
-            sizes.append(math.prod(shape) * dtype.itemsize)
-    if unknown:
-        verdict = "cannot be checked"
-        raise Misuse(str(leaves.failure(tree, unknown, verdict, _WHERE_IT_IS_KNOWN)))
+    sizes, shardings = _sizes_and_shardings(tree, flat, wanted)
     if not (total := sum(sizes)):
         raise Misuse("the tree holds no bytes, so nothing would be checked.")
+    meshes = {s.mesh for s in set(shardings) if isinstance(s, NamedSharding)}
+    lacking = [axis for axis in wanted if all(axis not in m.shape for m in meshes)]
+    if meshes and lacking:
+        raise Misuse(f"{mesh_text(meshes.pop())} has no {axis_names(lacking)}.")
 
-    is_whole = {sharding: _is_whole(sharding) for sharding in set(shardings)}
-    whole = [i for i, size in enumerate(sizes) if size and is_whole[shardings[i]]]
+    is_split = {sharding: _is_split(sharding, wanted) for sharding in set(shardings)}
+    whole = [i for i, size in enumerate(sizes) if size and not is_split[shardings[i]]]
     replicated = sum(sizes[i] for i in whole)
     if replicated / total <= limit:
         return
     whole.sort(key=lambda i: -sizes[i])
     paths, mesh = leaves.paths(tree), _usual_mesh(shardings)
-    rows = (
-        (paths[i], describe(flat[i]), bytes_text(sizes[i]), _unused(shardings[i], mesh))
-        for i in whole
-    )
+
+    def row(i: int) -> tuple[str, ...]:
+        sharding, shape = shardings[i], leaves.shape_of(flat[i]) or ()
+        if wanted and isinstance(sharding, NamedSharding):
+            problem = _copies_kept(sharding, shape, wanted)
+        else:
+            problem = _unused(sharding, mesh)
+        return paths[i], describe(flat[i]), bytes_text(sizes[i]), problem
+
+    over = f" over {axis_names(wanted)}" if wanted else ""
     raise Failure(
-        f"{bytes_text(replicated)} of {bytes_text(total)} is not partitioned, in "
+        f"{bytes_text(replicated)} of {bytes_text(total)} is not partitioned{over}, in "
         f"{len(whole)} of {len(flat)} leaves (a fraction of "
         f"{replicated / total:.3g}, max_replicated_fraction={limit})",
-        *table(rows, len(whole)),
+        *table(map(row, whole), len(whole)),
     )
 
 
-def _leaves_of(tree: Any) -> list[Any]:
-    flat: list[Any] = jax.tree.leaves(tree)
+def _checked_axes(axes: object) -> Axes:
+    if axes is None:
+        return ()
+    names = tuple(axes) if isinstance(axes, tuple | list | set | frozenset) else (axes,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise Misuse(f"axes must be one or more names of mesh axes, got {brief(axes)}.")
+    return tuple(dict.fromkeys(names))
+
+
+def _sizes_and_shardings(
+    tree: object, flat: Sequence[object], axes: Axes
+) -> tuple[list[int], list[Sharding | None]]:
+    """Returns the bytes and the sharding of each leaf, or refuses the call."""
+    sizes, shardings, unknown = [], [], {}
+    for i, leaf in enumerate(flat):
+        sharding = sharding_of(leaf)
+        shape, dtype = leaves.shape_of(leaf), leaves.dtype_of(leaf)
+        if isinstance(sharding, Unknown):
+            unknown[i] = f"sharding unknown: {sharding.reason}"
+        elif leaf is not None and (shape is None or dtype is None):
+            unknown[i] = "not an array, so its size is unknown"
+        elif axes and sharding and (reason := _why_axes_unknown(sharding, axes)):
+            unknown[i] = reason
+        else:
+            sizes.append(0 if shape is None else math.prod(shape) * dtype.itemsize)
+            shardings.append(sharding)
+    if unknown:
+        verdict = "cannot be checked"
+        raise Misuse(str(leaves.failure(tree, unknown, verdict, _WHERE_IT_IS_KNOWN)))
+    return sizes, shardings
+
+
+def _why_axes_unknown(sharding: Sharding, axes: Axes) -> str | None:
+    if not isinstance(sharding, NamedSharding):
+        return None if sharding.is_fully_replicated else "its sharding names no axes"
+    manual = [axis for axis in axes if axis in sharding.mesh.manual_axes]
+    return f"it is one device's block on {axis_names(manual)}" if manual else None
+
+
+def _leaves_of(tree: object) -> list[object]:
+    """Returns the leaves, with None in place of each callable one."""
+    flat: list[object] = leaves.measured(tree)
     if not flat:
         raise Misuse("the tree has no leaves, so nothing would be checked.")
     return flat
 
 
-def _usual_mesh(shardings: Sequence[Any]) -> Any:
+def _usual_mesh(shardings: Sequence[object]) -> AnyMesh | None:
     """Returns the mesh that a leaf without one presumably belongs on, if any."""
     meshes = (s.mesh for s in shardings if isinstance(s, NamedSharding))
     candidates = itertools.chain(meshes, [jax.sharding.get_abstract_mesh()])
@@ -151,23 +229,27 @@ def _expected_text(expected: PartitionSpec | Sharding) -> str:
     return sharding_text(expected)
 
 
-def _difference(actual: Any, expected: Any, rank: int, usual_mesh: Any) -> str | None:
+def _difference(
+    actual: Sharding,
+    expected: PartitionSpec | Sharding,
+    rank: int,
+    usual_mesh: AnyMesh | None,
+) -> str | None:
     spec = getattr(expected, "spec", expected)
-    is_spec = isinstance(spec, PartitionSpec)
     got, want = sharding_text(actual), _expected_text(expected)
-    if is_spec and len(dimensions(spec)) > rank:
+    if isinstance(spec, PartitionSpec) and len(dimensions(spec)) > rank:
         return f"{got}, expected {want}, which has too many dimensions"
 
     if isinstance(expected, PartitionSpec):
         mesh = actual.mesh if isinstance(actual, NamedSharding) else usual_mesh
         if mesh is None:
-            if actual.is_fully_replicated and not _named_axes(spec):
+            if actual.is_fully_replicated and not _named_axes(expected):
                 return None
             return f"{got}, with no mesh, expected {want}"
-        if missing := [a for a in _named_axes(spec) if a not in mesh.shape]:
+        if missing := [a for a in _named_axes(expected) if a not in mesh.shape]:
             lack = f"{mesh_text(mesh)} has no {axis_names(missing)}"
             return f"{got}, expected {want}, but {lack}"
-        if _follows(actual, spec, mesh, rank):
+        if _follows(actual, expected, mesh, rank):
             return None
         on = "" if isinstance(actual, NamedSharding) else f" on {mesh_text(mesh)}"
         return f"{got}, expected {want}{on}"
@@ -183,12 +265,12 @@ def _difference(actual: Any, expected: Any, rank: int, usual_mesh: Any) -> str |
     return f"{got}, expected {want}"
 
 
-def _named_axes(spec: PartitionSpec) -> list[Any]:
+def _named_axes(spec: PartitionSpec) -> list[Hashable]:
     split = [axis for part in dimensions(spec) for axis in part or ()]
     return [*split, *spec.unreduced, *spec.reduced]
 
 
-def _same(actual: Any, expected: Any, rank: int) -> bool:
+def _same(actual: Sharding, expected: Sharding, rank: int) -> bool:
     concrete = has_devices(actual) and has_devices(expected)
     if not isinstance(expected, NamedSharding):
         return concrete and bool(actual.is_equivalent_to(expected, rank))
@@ -197,7 +279,7 @@ def _same(actual: Any, expected: Any, rank: int) -> bool:
         return bool(actual.is_equivalent_to(expected, rank))
     if not isinstance(actual, NamedSharding):
         return _follows(actual, spec, mesh, rank)
-    if concrete and list(actual.mesh.devices.flat) != list(mesh.devices.flat):
+    if concrete and devices_of(actual) != devices_of(expected):
         return False
     return (
         list(actual.mesh.shape.items()) == list(mesh.shape.items())
@@ -206,7 +288,7 @@ def _same(actual: Any, expected: Any, rank: int) -> bool:
     )
 
 
-def _follows(actual: Any, spec: PartitionSpec, mesh: Any, rank: int) -> bool:
+def _follows(actual: Sharding, spec: PartitionSpec, mesh: AnyMesh, rank: int) -> bool:
     """Whether `actual` is what `spec` means on `mesh`."""
     if not isinstance(actual, NamedSharding):
         if actual.num_devices != mesh.size:
@@ -223,19 +305,39 @@ def _follows(actual: Any, spec: PartitionSpec, mesh: Any, rank: int) -> bool:
     )
     sums = (actual.spec.unreduced, spec.unreduced), (actual.spec.reduced, spec.reduced)
     return all(
-        want is None or real_axes(mesh, got) == real_axes(mesh, want)
+        want is None or real_axes(mesh, got or ()) == real_axes(mesh, want)
         for got, want in pairs
     ) and not any(real_axes(mesh, got ^ want) for got, want in sums)
 
 
-def _is_whole(sharding: Any) -> bool:
-    if isinstance(sharding, NamedSharding):
-        parts = dimensions(sharding.spec)
-        return not any(real_axes(sharding.mesh, axes) for axes in parts)
-    return sharding is None or bool(sharding.is_fully_replicated)
+def _is_split(sharding: Sharding | None, axes: Axes) -> bool:
+    """Whether each of `axes` splits an array; with none given, whether any does."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding is not None and not sharding.is_fully_replicated
+    split = split_axes(sharding)
+    needed = {axis for axis in axes if sharding.mesh.shape.get(axis) != 1}
+    return bool(needed and needed.issubset(split)) if axes else bool(split)
 
 
-def _unused(sharding: Any, usual_mesh: Any) -> str:
+def _copies_kept(sharding: NamedSharding, shape: tuple[int, ...], axes: Axes) -> str:
+    mesh, split = sharding.mesh, split_axes(sharding)
+    if lacking := [axis for axis in axes if axis not in mesh.shape]:
+        return f"{mesh_text(mesh)} has no {axis_names(lacking)}"
+    unused = [axis for axis in real_axes(mesh, axes) if axis not in split]
+    if not unused:
+        return f"{mesh_text(mesh)} has only one device on {axis_names(axes)}"
+    copies = math.prod(mesh.shape[axis] for axis in unused)
+    text = f"{spec_text(sharding.spec)} keeps {copies} copies over {axis_names(unused)}"
+    # JAX drops an axis from a sharding constraint if it does not divide the dimension.
+    parts = itertools.chain(dimensions(sharding.spec), itertools.repeat(()))
+    free = [size for size, part in zip(shape, parts, strict=False) if not part]
+    if free and all(size % copies for size in free):
+        text += f"; {copies} does not divide {' or '.join(map(str, free))}"
+    return text
+
+
+def _unused(sharding: Sharding | None, usual_mesh: AnyMesh | None) -> str:
+    mesh: AnyMesh | None
     if isinstance(sharding, NamedSharding):
         mesh, place = sharding.mesh, "replicated"
     else:

@@ -191,3 +191,36 @@ def test_bad_fraction(failure, fraction):
         ft.assert_tree_is_partitioned, np.ones(1), max_replicated_fraction=fraction
     )
     assert "from 0 to 1" in text
+
+
+def on_abstract_mesh(shape, spec, **sizes):
+    mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return ShapeDtypeStruct(shape, "f", sharding=NamedSharding(mesh, spec))
+
+
+def test_partitioned_over_chosen_axes(failure):
+    leaf = lambda shape, spec: on_abstract_mesh(shape, spec, fsdp=32, tp=2, pp=1)
+    tree = {
+        "embed": leaf((50257, 8), P(None, "tp")),
+        "good": leaf((64, 8), P(("tp", "fsdp"))),
+        "w": leaf((64, 8), P(None, "tp")),
+    }
+    check = ft.assert_tree_is_partitioned
+    check(tree)
+    check(tree, axes=("tp", "pp"))
+    check(tree["good"], axes=["fsdp", "tp"])
+    kept = "P(None, 'tp') keeps 32 copies over axis 'fsdp'"
+    headline, embed, w = failure(check, tree, axes=("fsdp",)).splitlines()
+    assert "is not partitioned over axis 'fsdp', in 2 of 3 leaves" in headline
+    assert embed.endswith(f"{kept}; 32 does not divide 50257")
+    assert w.endswith(kept)
+    assert kept in failure(check, tree, axes=("tp", "fsdp"))
+    check([tree["good"], tree["w"]], axes="fsdp", max_replicated_fraction=0.5)
+    assert "only one device on axis 'pp'" in failure(check, tree, axes="pp")
+    assert "on the host" in failure(check, [tree["good"], np.ones(2)], axes="fsdp")
+    elsewhere = on_abstract_mesh((4,), P("d"), d=4)
+    assert "no axis 'fsdp'" in failure(check, [tree["good"], elsewhere], axes="fsdp")
+    with pytest.raises(ft.MisuseError, match="has no axis 'fdsp'"):
+        check(tree, axes="fdsp", max_replicated_fraction=1)
+    for axes in (), 0, [None]:
+        assert "axes must be" in failure(check, tree, axes=axes)
