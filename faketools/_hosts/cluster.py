@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from faketools._errors import HostError
-from faketools._hosts import failures, protocol, worker
+from faketools._hosts import failures, launch_checks, protocol, worker
 from faketools._hosts.imports import current_imports
 from faketools._hosts.pickling import Codec
 from faketools._hosts.process import Host
@@ -24,13 +24,14 @@ MAX_HOSTS = 64
 # All in seconds. A wait ends as soon as what it waits for has happened.
 _POLL = 0.05
 _FOR_NEAR_TIES = 0.25
+_FOR_LATECOMERS = 1.0
 _FOR_A_CAUSE = 3.0
 _FOR_STACKS = 5.0
 _FOR_EXIT = 10.0
 _FOR_START = 120.0
 
 
-def checked_timeout(function: str, timeout: Any) -> float:
+def checked_timeout(function: str, timeout: object) -> float:
     if timeout is None:
         return math.inf
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
@@ -97,9 +98,11 @@ class Cluster:
         timeout = max(self._timeout, _FOR_START) if starting else self._timeout
         try:
             self._send(calls, new_code)
-            self._wait(lambda: self._idle() or self._failed(), timeout)
+            self._wait(lambda: self._idle() or self._failed() or self._stuck(), timeout)
             if self._failed():
                 raise self._failure(what, patience)
+            if conflict := launch_checks.conflict(self._hosts):
+                raise self._deadlock(what, conflict)
             if not self._idle():
                 raise self._time_out(what, timeout, patience)
         except BaseException as error:
@@ -161,6 +164,19 @@ class Cluster:
     def _failed(self) -> bool:
         return any(map(failures.has_failed, self._hosts))
 
+    def _stuck(self) -> bool:
+        return launch_checks.conflict(self._hosts) is not None
+
+    def _deadlock(self, what: str, conflict: launch_checks.Conflict) -> HostError:
+        # The more hosts have arrived, the better the odd one can be told.
+        self._wait(
+            lambda: all(h.asking or h.stalled or not h.busy for h in self._hosts),
+            _FOR_LATECOMERS,
+        )
+        conflict = launch_checks.conflict(self._hosts) or conflict
+        self._collect_stacks()
+        return failures.deadlock(what, conflict, self._hosts)
+
     def _failure(self, what: str, patience: float) -> HostError:
         def culprit() -> Host:
             return failures.first_to_fail(self._hosts)
@@ -206,6 +222,7 @@ class Cluster:
                 key.data(key.fd)
             for host in self._hosts:
                 host.notice_exit()
+            launch_checks.permit_agreed(self._hosts)
 
 
 def _is_working(host: Host) -> bool:

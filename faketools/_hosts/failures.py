@@ -10,16 +10,18 @@ from collections.abc import Sequence
 
 from faketools._errors import HostError
 from faketools._hosts.imports import is_installed
+from faketools._hosts.launch_checks import Conflict
 from faketools._hosts.pickling import Codec
 from faketools._hosts.process import Host
 from faketools._hosts.protocol import Raised
+from faketools._hosts.worker import users_frames
+from faketools._util.frames import PACKAGE_FOLDER
 
 _LOST_PEER = re.compile(
     r"gloo|unavailable|coordination|(connection|socket) (closed|reset)", re.I
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)\n', re.M)
 _LAST_FRAME = re.compile(rb'("<string>", line \d+ in <module>|  \.\.\.)\n\Z')
-_OWN_CODE = os.path.dirname(__file__) + os.sep
 
 
 def has_failed(host: Host) -> bool:
@@ -78,12 +80,24 @@ def time_out(what: str, seconds: float, hosts: Sequence[Host]) -> HostError:
     lines += [f"  host {host.index} {_state(host)}" for host in hosts]
     lines.append(
         "A collective waits for ever unless every host makes the same calls in the "
-        "same order. If the hosts are only slow, pass a larger timeout."
+        "same order, which run_on_hosts(..., check_programs=True) checks. If the hosts "
+        "are only slow, pass a larger timeout."
     )
     lines += [f"\nHost {index}: {trace}" for index, trace in traces.items() if trace]
     error = HostError("\n".join(lines), stuck[0].index, traces[stuck[0].index])
     error.__cause__ = TimeoutError(f"no result after {seconds:g} s")
     return error
+
+
+def deadlock(what: str, conflict: Conflict, hosts: Sequence[Host]) -> HostError:
+    headline, *lines = conflict.lines
+    others = [
+        f"  host {h.index} {_state(h)}" for h in hosts if h.index not in conflict.hosts
+    ]
+    if others:
+        lines += ["", "The other hosts:", *others]
+    trace = _format(_stack(hosts[conflict.blamed]))
+    return HostError("\n".join([f"{what}: {headline}", *lines]), conflict.blamed, trace)
 
 
 def _exception(raised: Raised, codec: Codec) -> BaseException:
@@ -112,7 +126,8 @@ def _state(host: Host) -> str:
     own = [
         frame
         for frame in stack
-        if not (is_installed(frame.filename) or frame.filename.startswith("<frozen"))
+        if not is_installed(frame.filename)
+        and not frame.filename.startswith(("<frozen", PACKAGE_FOLDER))
     ]
     frame = (own or stack)[-1]
     place = f"{os.path.basename(frame.filename)}:{frame.lineno} in {frame.name}"
@@ -134,8 +149,7 @@ def _stack(host: Host) -> list[traceback.FrameSummary]:
         traceback.FrameSummary(_unescaped(file), int(line), _unescaped(name))
         for file, line, name in reversed(_FRAME.findall(text))
     ]
-    ours = [i for i, frame in enumerate(frames) if frame.filename.startswith(_OWN_CODE)]
-    return (frames[ours[-1] + 1 :] or frames[-1:]) if ours else frames
+    return users_frames(frames) or frames[-1:]
 
 
 def _unescaped(text: str) -> str:

@@ -13,7 +13,9 @@ import site
 import sys
 import sysconfig
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from faketools._replace_chex import chex_is_replaced, replace_chex
 
 
 class Source(NamedTuple):
@@ -25,6 +27,7 @@ class Source(NamedTuple):
 class Imports(NamedTuple):
     path: list[str]
     sources: dict[str, Source]
+    replaces_chex: bool
 
 
 def search_path() -> list[str]:
@@ -68,7 +71,7 @@ def current_imports() -> Imports:
             namespace = namespaces.get(name, {})
             if not namespace.get("__file__"):
                 sources[name] = Source(None, list(namespace.get("__path__", ())))
-    return Imports(search_path(), sources)
+    return Imports(search_path(), sources, chex_is_replaced())
 
 
 class Finder:
@@ -81,9 +84,11 @@ class Finder:
         self._sources = imports.sources
         sys.path[:] = dict.fromkeys([*imports.path, *sys.path])
         importlib.invalidate_caches()
+        if imports.replaces_chex and not chex_is_replaced():
+            replace_chex()
 
     def find_spec(
-        self, name: str, path: Any = None, target: Any = None
+        self, name: str, path: object = None, target: object = None
     ) -> importlib.machinery.ModuleSpec | None:
         source = self._sources.get(name)
         if source is None:

@@ -19,6 +19,9 @@ from faketools._hosts.shards import exactly
 from faketools._jax.tracers import concrete_array_type
 from faketools._util.prng_keys import is_key
 
+_Reduced = tuple[object, ...]
+"""What `__reduce__` returns."""
+
 
 def require_cloudpickle(feature: str) -> None:
     try:
@@ -109,6 +112,8 @@ class Codec:
         if kind is CodeType:
             # Some releases of cloudpickle drop the file name that tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if kind is _jitted_type():
+            return _reduce_jitted(value)
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
         if issubclass(kind, unittest.TestCase):
@@ -179,6 +184,23 @@ def _reduce_result(array: jax.Array) -> Any:
         wrap = functools.partial(jax.random.wrap_key_data, impl=impl)
         return _call_exactly, (wrap, jax.random.key_data(array))
     return np.array, (jax.device_get(array),)
+
+
+@functools.cache
+def _jitted_type() -> type:
+    return type(jax.jit(abs))
+
+
+def _reduce_jitted(function: object) -> _Reduced:
+    """JAX's own pickle drops the attributes that `lower`, `trace` and names need."""
+    make, arguments, state, *_ = function.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    attributes = {k: v for k, v in vars(function).items() if k.startswith("_")}
+    return make, arguments, (state, attributes), None, None, _restore_jitted
+
+
+def _restore_jitted(function: Any, state: tuple[object, dict[str, object]]) -> None:
+    function.__setstate__(state[0])
+    vars(function).update(state[1])
 
 
 def _reduce_exception(error: BaseException) -> Any:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from faketools._hosts import protocol, worker
 from faketools._hosts.imports import search_path
@@ -77,6 +76,10 @@ class Host:
         reply: The answer to the latest request, once it has come.
         ended_at: When the process was first seen to have ended.
         stacks: What the host's fault handler has written.
+        launch_counts: How many programs it has told of, by the hosts that they span.
+        programs: Its multi-host programs by key, if they are being compared.
+        asking: The launch that waits for `permit`, if programs are being compared.
+        stalled: The latest launch that it has said is slow to finish.
     """
 
     def __init__(self, index: int, selector: selectors.BaseSelector) -> None:
@@ -85,7 +88,11 @@ class Host:
         self.reply: protocol.Returned | protocol.Raised | None = None
         self.ended_at: float | None = None
         self.stacks = bytearray()
-        self.settings: dict[str, Any] = {}
+        self.settings: dict[str, object] = {}
+        self.launch_counts = collections.Counter[tuple[int, ...]]()
+        self.programs: dict[int, protocol.Program] = {}
+        self.asking: protocol.Launch | None = None
+        self.stalled: protocol.Launch | None = None
         self.errors = _Output(index, "stderr")
         self._prints = _Output(index, "stdout")
         self._native = _Output(index, "stdout", native=True)
@@ -111,12 +118,14 @@ class Host:
                 return ours, theirs
 
             self._requests, requests = pipe(None)
+            self._permits, permits = pipe(None)
             pipes = protocol.Pipes(
                 requests=requests,
                 replies=pipe(self._receive)[1],
                 prints=pipe(self._prints.feed)[1],
                 stacks=pipe(self.stacks.extend)[1],
                 lifeline=pipe(None)[1],
+                permits=permits,
             )
             arguments = " ".join(map(str, pipes)), str(os.getpid()), *search_path()
             self._process = subprocess.Popen(
@@ -137,6 +146,12 @@ class Host:
         if not self._unsent:
             self._selector.register(self._requests, selectors.EVENT_WRITE, self._write)
         self._unsent = memoryview(bytes(self._unsent) + protocol.framed(request))
+
+    def permit(self) -> None:
+        """Lets the host start the program that it is asking to."""
+        self.asking = None
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._permits, b".")
 
     @property
     def exit_code(self) -> int | None:
@@ -205,5 +220,14 @@ class Host:
 
     def _receive(self, data: bytes) -> None:
         self._received += data
-        for reply in protocol.take_messages(self._received):
-            self.busy, self.reply = False, reply
+        for message in protocol.take_messages(self._received):
+            if isinstance(message, protocol.Launch):
+                self.launch_counts[message.hosts] = message.number
+                if message.program:
+                    self.programs[message.key] = message.program
+                if message.key in self.programs:
+                    self.asking = message
+            elif isinstance(message, protocol.Stalled):
+                self.stalled = message.launch
+            else:
+                self.busy, self.reply = False, message

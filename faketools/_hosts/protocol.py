@@ -5,6 +5,8 @@ import signal
 import struct
 from typing import Any, NamedTuple
 
+from faketools._hosts.imports import Imports
+
 _LENGTH = struct.Struct("!Q")
 
 
@@ -21,14 +23,15 @@ class Pipes(NamedTuple):
     prints: int
     stacks: int
     lifeline: int
+    permits: int
 
 
 class Request(NamedTuple):
     """A call to make, and what has changed in the parent since the last one."""
 
     call: bytes
-    settings: dict[str, Any]
-    imports: Any
+    settings: dict[str, object]
+    imports: Imports | None
 
 
 class Returned(NamedTuple):
@@ -44,7 +47,47 @@ class Raised(NamedTuple):
     time: float
 
 
-def framed(message: Request | Returned | Raised | None) -> bytes:
+class Program(NamedTuple):
+    """A multi-host program in the form in which hosts are compared.
+
+    Attributes:
+        signature: Its name, types, shardings and devices, by a description of each.
+        lines: Its StableHLO, or nothing if that is not known.
+        sources: The user's `file:line` for each of `lines`, where known.
+        fingerprint: What this JAX needs to be equal on top of those, if anything.
+    """
+
+    signature: dict[str, str]
+    lines: list[str]
+    sources: list[str]
+    fingerprint: bytes | None = None
+
+
+class Launch(NamedTuple):
+    """A host is about to start a program that spans `hosts`.
+
+    Attributes:
+        number: How many it has started on these hosts, this one included.
+        place: The user's line that starts it.
+        key: Tells the program from this host's others.
+        program: Sent with its first launch, if programs are compared.
+    """
+
+    hosts: tuple[int, ...]
+    number: int
+    name: str
+    place: str
+    key: int
+    program: Program | None
+
+
+class Stalled(NamedTuple):
+    """A program has not finished, seconds after its launch."""
+
+    launch: Launch
+
+
+def framed(message: Request | Returned | Raised | Launch | Stalled | None) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 

@@ -3,19 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from faketools._asserts.compare.traced.chexify import (
     block_until_chexify_assertions_complete,
 )
+from faketools._errors import ForeignDeviceError
 from faketools._hosts.cluster import MAX_HOSTS, Cluster, checked_timeout
+from faketools._hosts.launch_reports import report_launches
 from faketools._hosts.pickling import Codec, require_cloudpickle
-from faketools._util.arguments import MAX_DEVICES, checked_count
+from faketools._util.arguments import MAX_DEVICES, check_booleans, checked_count
+from faketools._util.signatures import signature_of
 
 _Result = TypeVar("_Result")
 
 # On a host, the function between its loading and its call.
-_loaded: list[Callable[[], Any]] = []
+_loaded: list[Callable[[], object]] = []
 
 
 def run_on_hosts(
@@ -24,13 +27,12 @@ def run_on_hosts(
     hosts: int = 2,
     devices_per_host: int = 1,
     timeout: float | None = 60,
+    check_programs: bool = False,
 ) -> list[_Result]:
     """Runs `fn()` in several processes joined by `jax.distributed`.
 
     The processes are new, take on this thread's JAX settings but none of its fakes,
     and have ended when the call returns or raises. What they print is passed on.
-
-        run_on_hosts(lambda: jax.process_index())  # [0, 1]
 
     Args:
         fn: A function of no arguments. It is pickled, with what it closes over.
@@ -38,18 +40,27 @@ def run_on_hosts(
         devices_per_host: How many CPU devices each has, from 1 to 2048.
         timeout: Seconds that `fn` may take, once the hosts have started. None
             waits for ever.
+        check_programs: Whether to compare each program that spans hosts before it
+            starts, and fail at the first that they do not all run alike.
 
     Returns:
         Each host's result, by process index. JAX arrays come as NumPy arrays.
 
     Raises:
-        HostError: A host raised, exited, was killed or ran out of time.
+        HostError: A host raised, exited, was killed or ran out of time, or it
+            returned while another waited for it, or the hosts' programs differ.
+        TypeError: `fn` takes arguments, or cannot be pickled.
+
+    Example:
+        >>> faketools.run_on_hosts(lambda: jax.process_index())
+        [0, 1]
     """
     __tracebackhide__ = True
     name = "run_on_hosts"
     hosts = checked_count(name, "hosts", hosts, MAX_HOSTS)
     n_devices = checked_count(name, "devices_per_host", devices_per_host, MAX_DEVICES)
     seconds = checked_timeout(name, timeout)
+    check_booleans(name, check_programs=check_programs)
     _check_function(fn)
     require_cloudpickle(name)
 
@@ -57,12 +68,19 @@ def run_on_hosts(
     try:
         load = codec.dumps(functools.partial(_load, fn))
     except Exception as error:
-        raise TypeError(
+        kind = (
+            ForeignDeviceError if isinstance(error, ForeignDeviceError) else TypeError
+        )
+        raise kind(
             f"{name}: fn cannot be pickled for the hosts: {str(error).rstrip('.')}. "
             "What fn closes over, and the globals that it uses, are sent with it."
         ) from error
     cluster, everyone = Cluster(name, codec, seconds), range(hosts)
     with cluster.running(hosts, n_devices):
+        if hosts > 1:
+            report = functools.partial(report_launches, compare=bool(check_programs))
+            calls = dict.fromkeys(everyone, codec.dumps(report))
+            cluster.call(calls, what=name, starting=True)
         # Loading imports modules, which is no part of the time that `fn` takes.
         cluster.call(
             dict.fromkeys(everyone, load), what=name, new_code=True, starting=True
@@ -70,7 +88,7 @@ def run_on_hosts(
         return cluster.call(dict.fromkeys(everyone, codec.dumps(_run)), what=name)
 
 
-def _check_function(fn: Any) -> None:
+def _check_function(fn: object) -> None:
     if not callable(fn):
         raise TypeError(f"run_on_hosts: fn must be a function, got {fn!r}.")
     if (
@@ -83,7 +101,7 @@ def _check_function(fn: Any) -> None:
             "body. Pass a plain function."
         )
     try:
-        inspect.signature(fn, follow_wrapped=False).bind()
+        signature_of(fn, follow_wrapped=False).bind()
     except TypeError as error:
         raise TypeError(
             f"run_on_hosts: fn is called with no arguments, but is {error}. Use a "
@@ -93,11 +111,11 @@ def _check_function(fn: Any) -> None:
         pass
 
 
-def _load(fn: Callable[[], Any]) -> None:
+def _load(fn: Callable[[], object]) -> None:
     _loaded.append(fn)
 
 
-def _run() -> Any:
+def _run() -> object:
     result = _loaded.pop()()
     block_until_chexify_assertions_complete()  # The parent cannot collect them.
     return result

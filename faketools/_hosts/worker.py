@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from faketools._hosts import protocol
@@ -24,16 +24,31 @@ from faketools._hosts.imports import Finder
 if TYPE_CHECKING:
     from faketools._hosts.pickling import Codec
 
-_serving = False
+_pipes: protocol.Pipes | None = None
+_writing = threading.Lock()
 
 
 def on_a_host() -> bool:
-    return _serving
+    return _pipes is not None
+
+
+def tell_parent(
+    message: protocol.Returned | protocol.Raised | protocol.Launch | protocol.Stalled,
+) -> None:
+    assert _pipes
+    with _writing, open(_pipes.replies, "wb", closefd=False) as replies:
+        replies.write(protocol.framed(message))
+
+
+def wait_for_permission() -> None:
+    """Returns when the parent lets this host start the program that it told of."""
+    assert _pipes
+    os.read(_pipes.permits, 1)
 
 
 def main(pipes: protocol.Pipes, parent: int) -> None:
-    global _serving
-    _serving = True
+    global _pipes
+    _pipes = pipes
     for pipe in pipes:
         os.set_inheritable(pipe, False)
     _die_with_parent(pipes.lifeline, parent)
@@ -79,23 +94,21 @@ def _serve(pipes: protocol.Pipes) -> None:
     codec, finder = Codec(on_host=True), Finder()
     sys.meta_path.insert(0, finder)
     joined, pid = False, os.getpid()
-    with open(pipes.replies, "wb") as replies:
-        for request in _requests(pipes.requests):
-            reply: protocol.Returned | protocol.Raised
-            try:
-                if request.imports:
-                    finder.follow(request.imports)
-                take_on_settings(request.settings)
-                reply = protocol.Returned(_call(request.call, codec))
-            except BaseException as error:
-                reply = _report(error, codec)
-            if os.getpid() != pid:  # The call forked, and this is the copy.
-                os._exit(0)
-            if not joined and isinstance(reply, protocol.Returned):
-                joined = True
-                codec.use_devices(jax.devices())
-            replies.write(protocol.framed(reply))
-            replies.flush()
+    for request in _requests(pipes.requests):
+        reply: protocol.Returned | protocol.Raised
+        try:
+            if request.imports:
+                finder.follow(request.imports)
+            take_on_settings(request.settings)
+            reply = protocol.Returned(_call(request.call, codec))
+        except BaseException as error:
+            reply = _report(error, codec)
+        if os.getpid() != pid:  # The call forked, and this is the copy.
+            os._exit(0)
+        if not joined and isinstance(reply, protocol.Returned):
+            joined = True
+            codec.use_devices(jax.devices())
+        tell_parent(reply)
 
 
 def _requests(pipe: int) -> Iterator[protocol.Request]:
@@ -136,13 +149,24 @@ def _noted(note: str) -> Iterator[None]:
 def _report(error: BaseException, codec: "Codec") -> protocol.Raised:
     now = time.monotonic()
     report = traceback.TracebackException.from_exception(error)
-    own = os.path.dirname(__file__) + os.sep
-    # Below the last of our frames is the user's code, if it was reached at all.
-    ours = [i for i, frame in enumerate(report.stack) if frame.filename.startswith(own)]
-    del report.stack[: ours[-1] + 1 if ours else 0]
+    report.stack[:] = users_frames(report.stack)
     summary = "".join(report.format_exception_only()).strip()
     text = "".join(report.format()).rstrip()
     return protocol.Raised(codec.dumps_exception(error), text, summary, now)
+
+
+def users_frames(
+    stack: Sequence[traceback.FrameSummary],
+) -> list[traceback.FrameSummary]:
+    """Drops a host's own frames: those that lead to the user's code, and any within."""
+    folder = os.path.dirname(__file__) + os.sep
+    reporter = folder + "launch_reports.py"
+    files = [frame.filename for frame in stack]
+    if reporter in files:
+        files = files[: files.index(reporter)]
+    ours = [i for i, file in enumerate(files) if file.startswith(folder)]
+    below = stack[ours[-1] + 1 if ours else 0 :]
+    return [frame for frame in below if not frame.filename.startswith(folder)]
 
 
 def _die_with_parent(lifeline: int, parent: int) -> None:

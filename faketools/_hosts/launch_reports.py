@@ -1,0 +1,114 @@
+"""A host's side of the check on programs: it tells its parent of each one it starts."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+import jax
+
+from faketools._hosts import worker
+from faketools._hosts.program_text import described
+from faketools._hosts.protocol import Launch, Program, Stalled
+from faketools._jax.patches.launches import Executable, Start, starts_replaced
+from faketools._util.frames import user_frame
+
+_STALL_SECONDS = 2.0
+
+_for_good = contextlib.ExitStack()
+
+
+def report_launches(*, compare: bool) -> None:
+    """Reports this host's multi-host programs from now on.
+
+    Args:
+        compare: Whether each one waits until the parent has compared it with the
+            other hosts'. If not, only those with collectives are reported.
+    """
+    reporter = _Reporter(compare)
+    _for_good.enter_context(starts_replaced(reporter.replace, with_text=compare))
+    if not compare:
+        name = "faketools stalls"
+        threading.Thread(target=reporter.report_stalls, name=name, daemon=True).start()
+
+
+@dataclasses.dataclass
+class _Running:
+    """A started program. `results` is None until the call that starts it returns."""
+
+    launch: Launch
+    since: float
+    results: list[jax.Array] | None = None
+
+    def has_finished(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # Its result was donated, or it failed.
+            return self.results is not None and all(x.is_ready() for x in self.results)
+        return True
+
+
+class _Reporter:
+    def __init__(self, compare: bool) -> None:
+        self._compare = compare
+        self._lock = threading.Lock()
+        self._counts = collections.Counter[tuple[int, ...]]()
+        self._keys = itertools.count()
+        self._running = collections.deque[_Running]()
+
+    def replace(self, executable: Executable, start: Start) -> Start:
+        if not (self._compare or executable.has_collectives()):
+            return start
+        hosts = tuple(sorted({device.process_index for device in executable.devices}))
+        name, key = executable.name, next(self._keys)
+        unsent = [described(executable)] if self._compare else []
+
+        def reported(*args: object) -> Sequence[object]:
+            running = self._report(hosts, name, key, unsent)
+            results: Sequence[object] = ()
+            try:
+                results = start(*args)
+                return results
+            finally:
+                # All results are ready at once, and the smallest costs least to keep.
+                arrays = (x for x in results if isinstance(x, jax.Array))
+                running.results = sorted(arrays, key=lambda x: x.size)[:1]
+
+        return reported
+
+    def _report(
+        self, hosts: tuple[int, ...], name: str, key: int, unsent: list[Program]
+    ) -> _Running:
+        frame = user_frame(skip_libraries=True)
+        code = frame.f_code
+        place = (
+            f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+        )
+        with self._lock:
+            self._counts[hosts] += 1
+            program = unsent.pop() if unsent else None
+            launch = Launch(hosts, self._counts[hosts], name, place, key, program)
+            running = _Running(launch, time.monotonic())
+            worker.tell_parent(launch)
+            if self._compare:
+                worker.wait_for_permission()
+            else:
+                self._forget_finished()
+                self._running.append(running)
+        return running
+
+    def report_stalls(self) -> None:
+        """Runs in a thread, since the main one may be what is waiting."""
+        while True:
+            time.sleep(_STALL_SECONDS / 4)
+            with self._lock:
+                self._forget_finished()
+                oldest = self._running[0] if self._running else None
+                if oldest and time.monotonic() - oldest.since > _STALL_SECONDS:
+                    worker.tell_parent(Stalled(oldest.launch))
+
+    def _forget_finished(self) -> None:
+        while self._running and self._running[0].has_finished():
+            self._running.popleft()
