@@ -9,12 +9,26 @@ from faketools._util.text import brief
 
 
 def disable_asserts() -> None:
-    """Makes every assertion do nothing, in all threads, until `enable_asserts`."""
+    """Makes every assertion do nothing, in all threads, until `enable_asserts`.
+
+    Example:
+        >>> faketools.disable_asserts()
+        >>> faketools.assert_equal(1, 2)
+        >>> faketools.enable_asserts()
+    """
     _set_enabled(False)
 
 
 def enable_asserts() -> None:
-    """Turns assertions on again, also in functions that jit traced without them."""
+    """Turns assertions on again, also in functions that jit traced without them.
+
+    Example:
+        >>> faketools.disable_asserts()
+        >>> faketools.enable_asserts()
+        >>> faketools.assert_equal(1, 2)
+        Traceback (most recent call last):
+        AssertionError: ...1 != 2
+    """
     _set_enabled(True)
 
 
@@ -30,7 +44,21 @@ def _set_enabled(enabled: bool) -> None:
 def if_args_not_none(
     fn: Callable[..., object], *args: object, **kwargs: object
 ) -> None:
-    """Calls the assertion `fn`, unless one of the positional arguments is None."""
+    """Calls an assertion, unless one of its positional arguments is None.
+
+    Args:
+        fn: The assertion.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        AssertionError: If the assertion fails.
+        TypeError: If `fn` is not callable.
+
+    Example:
+        >>> mask = None
+        >>> faketools.if_args_not_none(faketools.assert_rank, mask, 2)
+    """
     if not callable(fn):
         problem = f"if_args_not_none: fn must be an assertion, got {brief(fn)}."
         raise Forwarded(TypeError(problem))

@@ -56,7 +56,7 @@ def _derivative_tracers() -> tuple[type, type]:
     return private(module, "JVPTracer"), private(module, "LinearizeTracer")
 
 
-def is_transformed(fn: Any) -> bool:
+def is_transformed(fn: object) -> bool:
     """Whether `fn` is the result of jit, pmap, vmap or grad, however wrapped."""
     while fn is not None:
         code = getattr(fn, "__code__", None)
@@ -65,6 +65,6 @@ def is_transformed(fn: Any) -> bool:
             module.startswith("jax._src.") and hasattr(fn, "__wrapped__")
         ):
             return True
-        is_partial = isinstance(fn, functools.partial)
-        fn = fn.func if is_partial else getattr(fn, "__wrapped__", None)
+        inner = "func" if isinstance(fn, functools.partial) else "__wrapped__"
+        fn = getattr(fn, inner, None)
     return False

@@ -84,7 +84,7 @@ def first_difference(a: object, b: object) -> Difference:
             difference = _contrast(path, x, y)
             if not inside and not difference.by_identity:
                 return difference
-            by_identity = by_identity or Difference(path, *[_name(x)] * 2, True)
+            by_identity = by_identity or Difference(path, _name(x), _name(x), True)
         stack += reversed(inside)
     return by_identity or _contrast("", a, b)
 
@@ -213,7 +213,8 @@ def _contrast(path: str, a: object, b: object) -> Difference:
     if isinstance(a, float | np.floating) and a != a:
         return Difference(path, "nan", "nan, and NaN equals nothing")
     if type(a) is not type(b):
-        return Difference(path, *[f"the class {type(a).__qualname__}"] * 2, True)
+        name = f"the class {type(a).__qualname__}"
+        return Difference(path, name, name, True)
     return Difference(path, _name(a), _name(b), True)
 
 

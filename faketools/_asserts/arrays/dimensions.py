@@ -18,13 +18,24 @@ _SHAPE = re.compile(f"(?:{_AXIS.pattern})*")
 class Dimensions:
     """Names the sizes of axes, so that shapes can be written as strings.
 
-        dims = Dimensions(B=3, T=5)
-        dims["TB"]                 # (5, 3)
-        dims["(BT)1*"]             # (15, 1, None): a product, a digit, any size
-        dims["_N"] = x.shape       # Stores N; `_` skips an axis.
-        dims.N, dims.size("BT")
+    In a key, a letter is a named size, a digit is itself, `*` is any size, and letters
+    in parentheses are multiplied. Assigning a shape to a key stores its sizes, and `_`
+    skips an axis.
 
-    A size is an integer, a symbolic size, or None for any.
+    Args:
+        **dim_sizes: Sizes by one-letter names. A size is an integer, a symbolic size,
+            or None for any.
+
+    Raises:
+        KeyError: If a name is not one letter.
+        TypeError: If a size is not an integer or None.
+
+    Example:
+        >>> dims = faketools.Dimensions(B=3, T=5)
+        >>> dims["_N"] = (9, 7)
+        >>> dims["(BT)1N*"], dims.N, dims.size("BT")
+        ((15, 1, 7, None), 7, 15)
+        >>> faketools.assert_shape(jnp.ones((3, 5, 7)), dims["BTN"])
     """
 
     __module__ = "faketools"
@@ -97,7 +108,7 @@ class Dimensions:
         vars(self).update(sizes)
 
 
-def _checked_key(key: Any) -> str:
+def _checked_key(key: object) -> str:
     if not isinstance(key, str):
         raise TypeError(f"a key must be a string, such as 'BT', got {brief(key)}.")
     return key

@@ -20,9 +20,23 @@ _KINDS = {float: jnp.floating, int: jnp.integer, complex: jnp.complexfloating}
 def assert_type(inputs: Any, expected_types: Any, **options: Unpack[Options]) -> None:
     """Checks the dtype of an array or number, or of each one in a list.
 
-    `float`, `int`, `complex` and abstract types such as `jnp.inexact` or
-    `jax.dtypes.prng_key` stand for every dtype of their kind. A set is a choice, and
-    a list gives one type for each input.
+    Args:
+        inputs: An array, a number, a dtype, anything with a `dtype`, or a list of them.
+        expected_types: One type for all inputs, or a list with one for each. `float`,
+            `int`, `complex` and abstract types such as `jnp.inexact` or
+            `jax.dtypes.prng_key` stand for every dtype of their kind. A set is a
+            choice.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a dtype does not match, or an input is no array.
+        MisuseError: If a type is no dtype, or the lists differ in length.
+
+    Example:
+        >>> faketools.assert_type([jnp.ones(2), 7], [jnp.float32, int])
+        >>> faketools.assert_type(jnp.ones(2), int)
+        Traceback (most recent call last):
+        AssertionError: ...has dtype float32, expected int
     """
     each = isinstance(expected_types, (list, tuple))
     try:
@@ -42,7 +56,7 @@ def assert_type(inputs: Any, expected_types: Any, **options: Unpack[Options]) ->
     )
 
 
-def _problem(x: Any, wanted: Any) -> str | None:
+def _problem(x: object, wanted: Any) -> str | None:
     dtype = dtype_of(x)
     if dtype is None:
         if not isinstance(x, np.dtype | type(jnp.float32)):

@@ -101,12 +101,10 @@ class Differences:
         first, bad = None, np.True_
         for slopes in self._estimates(move):
             estimate = view(slopes)
-            gap, allowed = np.abs(claimed - estimate), self._tolerance.atol + slack
+            excess = np.abs(claimed - estimate) - (self._tolerance.atol + slack)
             if move.relative:
-                allowed += self._rtol * np.abs(estimate)
-            if (gap - allowed).max(initial=0) == 0:  # Not so for NaN or infinity.
-                return None
-            bad = bad & ~((gap <= allowed) & np.isfinite(gap))
+                excess -= self._rtol * np.abs(estimate)
+            bad = bad & ~(excess <= 0)  # NaN if either side is NaN or infinite.
             if not bad.any():
                 return None
             first = slopes if first is None else first
@@ -160,7 +158,8 @@ class Differences:
             ahead[i] = np.asarray(x + shift, x.dtype)
             behind[i] = np.asarray(x - shift, x.dtype)
         ends = self._f(*ahead), self._f(*behind)
-        return (joined(ends[0]) - joined(ends[1])) / (2 * step)
+        slopes: np.ndarray = (joined(ends[0]) - joined(ends[1])) / (2 * step)
+        return slopes
 
     def _in_double_precision(self, move: Move) -> list[np.ndarray]:
         """Returns an estimate if two short steps agree on it, and otherwise none.
@@ -219,7 +218,7 @@ def joined(arrays: Arrays) -> np.ndarray:
 
 
 def _dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.einsum("i,i", x, y).real.reshape(1)
+    return np.array([np.einsum("i,i", x, y).real])
 
 
 def _finite_sizes(x: np.ndarray) -> np.ndarray:

@@ -38,6 +38,7 @@ from faketools._asserts.compare.rules import checked_tolerance
 from faketools._jax import tracing
 from faketools._jax.arrays import from_host
 from faketools._jax.patches.stop_gradient import stop_gradient_ignored
+from faketools._jax.releases import partitions
 from faketools._jax.unknowns import Aspect
 from faketools._util.text import brief, describe, table
 
@@ -101,6 +102,7 @@ def assert_numerical_grads(
     rtol = None if rtol is None else checked_tolerance("rtol", rtol)
     tolerance = Tolerance(checked_tolerance("atol", atol), rtol, eps)
 
+    structure: jax.tree_util.PyTreeDef
     flat, structure = jax.tree.flatten(tuple(f_args))
     varied = [i for i, leaf in enumerate(flat) if _is_inexact(leaf)]
     if not varied:
@@ -140,7 +142,7 @@ def assert_numerical_grads(
 
 
 def _explicit_sharding(x: object) -> jax.sharding.Sharding | None:
-    if isinstance(x, jax.Array) and any(jax.typeof(x).sharding.spec.partitions):
+    if isinstance(x, jax.Array) and any(partitions(jax.typeof(x).sharding.spec)):
         return x.sharding
     return None
 
@@ -157,7 +159,7 @@ def _placed(value: Array, sharding: jax.sharding.Sharding | None) -> Array:
 def _whole(y: Array) -> Array:
     """Takes explicit sharding out of the type, so that host weights fit it."""
     if isinstance(y, jax.Array) and any(
-        (held := jax.typeof(y).sharding).spec.partitions
+        partitions((held := jax.typeof(y).sharding).spec)
     ):
         y = jax.sharding.reshard(y, held.update(spec=jax.P()))
     return y
@@ -184,11 +186,11 @@ class _Derivatives:
         self._f, self._point, self._modes = f, point, modes
         self._around = around = Differences(f, point, tolerance)
         self._one_output = sum(y.size for y in around.outputs) == 1
-        types = (
+        inputs, outputs = (
             tuple((x.shape, x.dtype) for x in xs) for xs in (point, around.outputs)
         )
         is_small = sum(x.size for x in (*point, *around.outputs)) <= _SMALL
-        self._drawn = (_draw_once if is_small else _draw)(*types, seed)
+        self._drawn = (_draw_once if is_small else _draw)(inputs, outputs, seed)
         sizes, self.tangents, *self._other_tangents = self._drawn.directions
         self.weights = self._drawn.weights
         factor = _LONE_WEIGHT if self._one_output else 1

@@ -19,7 +19,7 @@ from faketools._asserts.common.assertion import (
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck, as_array
 from faketools._asserts.compare.rules import Between, Close, Divisible, Rule
-from faketools._util.first_difference import first_difference
+from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import brief, show, table
 
 _PLAIN = (int, float, bool)
@@ -27,20 +27,20 @@ _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _ARRAYS = (jax.Array, np.ndarray)
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     if isinstance(x, (*_ARRAYS, np.generic)):
         real = jnp.floating, jnp.integer, jnp.bool_
         return x.shape == () and any(jnp.issubdtype(x.dtype, kind) for kind in real)
     return isinstance(x, numbers.Real)
 
 
-def _check_scalar(x: Any) -> None:
+def _check_scalar(x: object) -> None:
     if not _is_scalar(x):
         raise Failure(f"expected a real number or an array of rank 0, got {show(x)}")
 
 
 def _enforce(
-    name: str, options: Mapping[str, Any], rule: Rule, x: Any, *rest: Any
+    name: str, options: Mapping[str, object], rule: Rule, x: object, *rest: object
 ) -> None:
     for operand in x, *rest:
         _check_scalar(operand)
@@ -49,17 +49,49 @@ def _enforce(
 
 
 @assertion
-def assert_scalar(x: Any, **options: Unpack[Options]) -> None:
-    """Checks that `x` is a real Python or NumPy number, or such an array of rank 0."""
+def assert_scalar(x: object, **options: Unpack[Options]) -> None:
+    """Checks that `x` is a real Python or NumPy number, or such an array of rank 0.
+
+    Args:
+        x: Anything. Its value is not read.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If it is not.
+
+    Example:
+        >>> faketools.assert_scalar(jnp.ones(3).sum())
+    """
     if type(x) not in _PLAIN:
         _check_scalar(x)
 
 
 @assertion
 def assert_scalar_in(
-    x: Any, min_: Any, max_: Any, included: bool = True, **options: Unpack[Options]
+    x: Any,
+    min_: Any,
+    max_: Any,
+    included: bool = True,
+    **options: Unpack[Options],
 ) -> None:
-    """Checks `min_ <= x <= max_`, or `min_ < x < max_` if not `included`."""
+    """Checks that a scalar lies in a range.
+
+    Args:
+        x: A real number, or an array of rank 0. If it is traced, use `chexify`.
+        min_: The lower bound. A Python float is rounded to the dtype of `x`.
+        max_: The upper bound, likewise.
+        included: Whether `x` may equal a bound.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If `x` is outside the range, is NaN, or is no scalar.
+
+    Example:
+        >>> faketools.assert_scalar_in(1.0, 0, 1)
+        >>> faketools.assert_scalar_in(1.0, 0, 1, included=False)
+        Traceback (most recent call last):
+        AssertionError: ...1.0 is not in (0, 1)
+    """
     if included is not True:
         check_flags(included=included)
     plain = type(x) in _PLAIN and type(min_) in _PLAIN and type(max_) in _PLAIN
@@ -70,21 +102,54 @@ def assert_scalar_in(
 
 @assertion
 def assert_scalar_positive(x: Any, **options: Unpack[Options]) -> None:
-    """Checks that `x` is a scalar above zero. NaN is not."""
+    """Checks that a scalar is above zero.
+
+    Args:
+        x: A real number, or an array of rank 0. If it is traced, use `chexify`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If it is not, or is NaN, or is no scalar.
+
+    Example:
+        >>> faketools.assert_scalar_positive(0.5)
+    """
     if not (type(x) in _PLAIN and x > 0):
         _enforce("assert_scalar_positive", options, Between(False, None), x, 0, 0)
 
 
 @assertion
 def assert_scalar_non_negative(x: Any, **options: Unpack[Options]) -> None:
-    """Checks that `x` is a scalar that is zero or above. NaN is not."""
+    """Checks that a scalar is zero or above.
+
+    Args:
+        x: A real number, or an array of rank 0. If it is traced, use `chexify`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If it is not, or is NaN, or is no scalar.
+
+    Example:
+        >>> faketools.assert_scalar_non_negative(0)
+    """
     if not (type(x) in _PLAIN and x >= 0):
         _enforce("assert_scalar_non_negative", options, Between(True, None), x, 0, 0)
 
 
 @assertion
 def assert_scalar_negative(x: Any, **options: Unpack[Options]) -> None:
-    """Checks that `x` is a scalar below zero. NaN is not."""
+    """Checks that a scalar is below zero.
+
+    Args:
+        x: A real number, or an array of rank 0. If it is traced, use `chexify`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If it is not, or is NaN, or is no scalar.
+
+    Example:
+        >>> faketools.assert_scalar_negative(-0.5)
+    """
     if not (type(x) in _PLAIN and x < 0):
         _enforce("assert_scalar_negative", options, Between(None, False), x, 0, 0)
 
@@ -93,7 +158,21 @@ def assert_scalar_negative(x: Any, **options: Unpack[Options]) -> None:
 def assert_is_divisible(
     numerator: Any, denominator: Any, **options: Unpack[Options]
 ) -> None:
-    """Checks that `numerator` is a whole multiple of `denominator`, which is not 0."""
+    """Checks that one number is a whole multiple of another.
+
+    Args:
+        numerator: A number, a symbolic size, or an array of rank 0.
+        denominator: The same.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If there is a remainder, or `denominator` is 0.
+
+    Example:
+        >>> faketools.assert_is_divisible(12, 8)
+        Traceback (most recent call last):
+        AssertionError: ...12 is not divisible by 8
+    """
     a, b = numerator, denominator
     if type(a) is int and type(b) is int and b and not a % b:
         return
@@ -104,17 +183,43 @@ def assert_is_divisible(
 
 
 @assertion
-def assert_not_both_none(first: Any, second: Any, **options: Unpack[Options]) -> None:
-    """Checks that at least one argument is not None."""
+def assert_not_both_none(
+    first: object, second: object, **options: Unpack[Options]
+) -> None:
+    """Checks that at least one argument is not None.
+
+    Args:
+        first: Anything.
+        second: Anything.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If both are None.
+
+    Example:
+        >>> faketools.assert_not_both_none(None, 0)
+    """
     if first is None and second is None:
         raise Failure("both arguments are None")
 
 
 @assertion
 def assert_exactly_one_is_none(
-    first: Any, second: Any, **options: Unpack[Options]
+    first: object, second: object, **options: Unpack[Options]
 ) -> None:
-    """Checks that one argument is None and the other is not."""
+    """Checks that one argument is None and the other is not.
+
+    Args:
+        first: Anything.
+        second: Anything.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If both are None, or neither is.
+
+    Example:
+        >>> faketools.assert_exactly_one_is_none(None, 0)
+    """
     if (first is None) == (second is None):
         raise Failure(f"expected one None, got {show(first)} and {show(second)}")
 
@@ -128,10 +233,26 @@ class _Same(Close):
 
 
 @assertion
-def assert_equal(first: Any, second: Any, **options: Unpack[Options]) -> None:
+def assert_equal(first: object, second: object, **options: Unpack[Options]) -> None:
     """Checks `first == second`, where arrays are equal if shapes and values are.
 
-    Arrays may be inside containers. As with `==`, NaN equals nothing.
+    Arrays may be inside containers. As with `==`, NaN equals nothing, and two arrays of
+    one element need not have the same shape.
+
+    Args:
+        first: Anything.
+        second: Anything.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If they differ.
+        MisuseError: If `==` gives no single answer, or an array cannot be read.
+
+    Example:
+        >>> faketools.assert_equal({"x": jnp.ones(2)}, {"x": np.ones(2)})
+        >>> faketools.assert_equal(1, 2)
+        Traceback (most recent call last):
+        AssertionError: ...1 != 2
     """
     if _is_plain(first) and _is_plain(second) and first == second:
         return
@@ -166,7 +287,7 @@ def _is_plain(x: Any) -> bool:
     return kind in _ATOMS or (kind in (tuple, list) and _ATOMS.issuperset(map(type, x)))
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: object, b: object) -> bool:
     if isinstance(a, np.integer) or isinstance(b, np.integer):
         # NumPy would round the integer to compare it with a float.
         a, b = (x.item() if isinstance(x, np.number) else x for x in (a, b))
@@ -181,7 +302,7 @@ def _equal(a: Any, b: Any) -> bool:
         ) from None
 
 
-def _pairs(path: str, a: Any, b: Any) -> Iterator[tuple[str, Any, Any]]:
+def _pairs(path: str, a: object, b: object) -> Iterator[tuple[str, object, object]]:
     """Opens matching containers as far as is needed to reach the arrays in them."""
     inside: Any = None
     if isinstance(a, dict) and isinstance(b, dict):
@@ -210,17 +331,17 @@ def _is_bookkeeping(a: object, b: object) -> bool:
     """Whether two nodes with no leaves and no `==` of their own have one structure."""
     if type(a).__eq__ is not object.__eq__ or jax.tree.leaves(a):
         return False
-    return jax.tree.structure(a) == jax.tree.structure(b)
+    return equal(jax.tree.structure(a), jax.tree.structure(b))
 
 
-def _has_arrays(tree: Any) -> bool:
+def _has_arrays(tree: object) -> bool:
     try:
         return any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(tree))
     except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
         return False
 
 
-def _as_arrays(a: Any, b: Any) -> tuple[Any, Any]:
+def _as_arrays(a: object, b: object) -> tuple[Any, Any]:
     """Does to two operands what `==` would: types Python floats, drops unit axes."""
     a, b = as_array(_weak(a, b)), as_array(_weak(b, a))
     if a.shape != b.shape and a.size == b.size == 1:
@@ -228,7 +349,7 @@ def _as_arrays(a: Any, b: Any) -> tuple[Any, Any]:
     return a, b
 
 
-def _weak(x: Any, other: Any) -> Any:
+def _weak(x: object, other: object) -> Any:
     """Rounds a Python float as comparing it with `other` would, but not to 0 or inf."""
     dtype = getattr(other, "dtype", None)
     if type(x) is not float or dtype is None or not jnp.issubdtype(dtype, jnp.floating):

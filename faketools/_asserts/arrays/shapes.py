@@ -29,10 +29,24 @@ def assert_shape(
 ) -> None:
     """Checks the shape of an array, or of each array in a list.
 
-    assert_shape(x, (2, None, {1, 3}))  # None is any size; a set is a choice.
-    assert_shape(x, (..., 3))           # `...` is any number of axes.
-    assert_shape([x, y], (2, 3))        # One shape for all,
-    assert_shape([x, y], [(), (2, 3)])  # or one for each.
+    Args:
+        inputs: An array, a number, anything with a `shape`, or a list of them.
+        expected_shapes: One shape for all inputs, or a list with one for each. In a
+            shape, None is any size, a set is a choice of sizes, and `...` is any number
+            of axes.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a shape does not match, or an input is no array.
+        MisuseError: If a shape is malformed, or the lists differ in length.
+
+    Example:
+        >>> x = jnp.ones((2, 3))
+        >>> faketools.assert_shape(x, (None, {1, 3}))
+        >>> faketools.assert_shape([x, x[0]], (..., 3))
+        >>> faketools.assert_shape(x, (3, 2))
+        Traceback (most recent call last):
+        AssertionError: ...has shape (2, 3), expected (3, 2)
     """
     wanted: Any = expected_shapes
     shape = getattr(inputs, "shape", None)
@@ -72,7 +86,7 @@ def _all_have_shapes(inputs: Any, wanted: Any) -> bool:
     return True
 
 
-def shape_problem(x: Any, pattern: Any) -> str | None:
+def shape_problem(x: object, pattern: Any) -> str | None:
     shape = shape_of(x)
     if shape is None:
         return NOT_AN_ARRAY
@@ -92,7 +106,18 @@ def assert_rank(
 ) -> None:
     """Checks the number of axes of an array, or of each array in a list.
 
-    A set is a choice of ranks, and a list gives one rank or set for each input.
+    Args:
+        inputs: An array, a number, anything with a `shape`, or a list of them.
+        expected_ranks: A rank or a set of ranks for all inputs, or a list with one for
+            each.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a rank does not match, or an input is no array.
+        MisuseError: If a rank is no integer, or the lists differ in length.
+
+    Example:
+        >>> faketools.assert_rank([jnp.ones((2, 3)), 1.0], [2, {0, 1}])
     """
     shape, kind = getattr(inputs, "shape", None), type(expected_ranks)
     wanted: Any = expected_ranks
@@ -113,7 +138,7 @@ def assert_rank(
     )
 
 
-def _rank_problem(x: Any, wanted: Any) -> str | None:
+def _rank_problem(x: object, wanted: Any) -> str | None:
     shape = shape_of(x)
     if shape is None:
         return NOT_AN_ARRAY
@@ -137,8 +162,18 @@ def assert_size(
 ) -> None:
     """Checks the number of elements of an array, or of each array in a list.
 
-    A set is a choice of sizes, and a list gives one size or set for each input, with
-    None or `...` for any.
+    Args:
+        inputs: An array, a number, anything with a `shape`, or a list of them.
+        expected_sizes: A size or a set of sizes for all inputs, or a list with one for
+            each, in which None or `...` is any size.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a size does not match, or an input is no array.
+        MisuseError: If a size is no integer, or the lists differ in length.
+
+    Example:
+        >>> faketools.assert_size(jnp.ones((2, 3)), 6)
     """
     if type(expected_sizes) is int:
         shape = getattr(inputs, "shape", None)
@@ -152,7 +187,7 @@ def assert_size(
     )
 
 
-def _size_problem(x: Any, wanted: Any) -> str | None:
+def _size_problem(x: object, wanted: Any) -> str | None:
     shape = shape_of(x)
     if shape is None:
         return NOT_AN_ARRAY
@@ -183,12 +218,29 @@ def _check_alike(inputs: Any, what: str, view: Callable[[Any], Any]) -> None:
 
 @assertion
 def assert_equal_shape(
-    inputs: Collection[Any],
+    inputs: Collection[object],
     *,
     dims: int | Sequence[int] | None = None,
     **options: Unpack[Options],
 ) -> None:
-    """Checks that the arrays in a list have one shape, or agree on the axes `dims`."""
+    """Checks that the arrays in a list have one shape.
+
+    Args:
+        inputs: A list of arrays, numbers or anything with a `shape`.
+        dims: The axis or axes to compare. By default, all.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the shapes differ.
+        MisuseError: If `inputs` is no list, or it or `dims` is empty.
+
+    Example:
+        >>> x, y = jnp.ones((2, 3)), jnp.ones((2, 4))
+        >>> faketools.assert_equal_shape([x, y], dims=0)
+        >>> faketools.assert_equal_shape([x, y])
+        Traceback (most recent call last):
+        AssertionError: ...1 of 2 inputs do not match...
+    """
     if dims is None:
         return _check_alike(inputs, "shape", tuple)
     several = (
@@ -209,9 +261,23 @@ def assert_equal_shape(
 
 @assertion
 def assert_equal_shape_prefix(
-    inputs: Collection[Any], prefix_len: int, **options: Unpack[Options]
+    inputs: Collection[object], prefix_len: int, **options: Unpack[Options]
 ) -> None:
-    """Checks that the arrays in a list agree on `shape[:prefix_len]`."""
+    """Checks that the arrays in a list agree on `shape[:prefix_len]`.
+
+    Args:
+        inputs: A list of arrays, numbers or anything with a `shape`.
+        prefix_len: How many leading axes to compare. A negative number stands for all
+            but that many trailing axes.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the sizes differ.
+        MisuseError: If `inputs` is no list, or a negative length leaves no axis.
+
+    Example:
+        >>> faketools.assert_equal_shape_prefix([jnp.ones((8, 3)), jnp.ones(8)], 1)
+    """
     length = shape_patterns.checked_index("prefix_len", prefix_len)
     _check_alike(inputs, "prefix", lambda shape: shape[:length])
     if length < 0:
@@ -220,11 +286,22 @@ def assert_equal_shape_prefix(
 
 @assertion
 def assert_equal_shape_suffix(
-    inputs: Collection[Any], suffix_len: int, **options: Unpack[Options]
+    inputs: Collection[object], suffix_len: int, **options: Unpack[Options]
 ) -> None:
-    """Checks that the arrays in a list agree on their last `suffix_len` axes.
+    """Checks that the arrays in a list agree on their last axes.
 
-    A negative length stands for all but that many leading axes.
+    Args:
+        inputs: A list of arrays, numbers or anything with a `shape`.
+        suffix_len: How many trailing axes to compare. A negative number stands for all
+            but that many leading axes.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the sizes differ.
+        MisuseError: If `inputs` is no list, or a negative length leaves no axis.
+
+    Example:
+        >>> faketools.assert_equal_shape_suffix([jnp.ones((8, 3)), jnp.ones(3)], 1)
     """
     length = shape_patterns.checked_index("suffix_len", suffix_len)
     _check_alike(inputs, "suffix", lambda shape: shape[-length:] if length else ())
@@ -243,14 +320,38 @@ def _refuse_no_axes(inputs: Collection[object], name: str, length: int) -> None:
 
 
 @assertion
-def assert_equal_rank(inputs: Collection[Any], **options: Unpack[Options]) -> None:
-    """Checks that the arrays in a list have the same number of axes."""
+def assert_equal_rank(inputs: Collection[object], **options: Unpack[Options]) -> None:
+    """Checks that the arrays in a list have the same number of axes.
+
+    Args:
+        inputs: A list of arrays, numbers or anything with a `shape`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the ranks differ.
+        MisuseError: If `inputs` is empty, or is an array and not a list.
+
+    Example:
+        >>> faketools.assert_equal_rank([jnp.ones((2, 3)), jnp.ones((5, 1))])
+    """
     _check_alike(inputs, "rank", len)
 
 
 @assertion
-def assert_equal_size(inputs: Collection[Any], **options: Unpack[Options]) -> None:
-    """Checks that the arrays in a list have the same number of elements."""
+def assert_equal_size(inputs: Collection[object], **options: Unpack[Options]) -> None:
+    """Checks that the arrays in a list have the same number of elements.
+
+    Args:
+        inputs: A list of arrays, numbers or anything with a `shape`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the sizes differ.
+        MisuseError: If `inputs` is empty, or is an array and not a list.
+
+    Example:
+        >>> faketools.assert_equal_size([jnp.ones((2, 3)), jnp.ones(6)])
+    """
     _check_alike(inputs, "size", math.prod)
 
 
@@ -258,7 +359,20 @@ def assert_equal_size(inputs: Collection[Any], **options: Unpack[Options]) -> No
 def assert_is_broadcastable(
     shape_a: Sequence[int], shape_b: Sequence[int], **options: Unpack[Options]
 ) -> None:
-    """Checks that an array of `shape_a` can be broadcast to `shape_b`."""
+    """Checks that an array of one shape can be broadcast to another.
+
+    Args:
+        shape_a: The shape to broadcast.
+        shape_b: The shape to broadcast it to.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If it cannot.
+        MisuseError: If an argument is not a tuple or a list.
+
+    Example:
+        >>> faketools.assert_is_broadcastable((1, 3), (5, 2, 3))
+    """
     for shape in shape_a, shape_b:
         if not isinstance(shape, _LISTS):
             raise Misuse(f"expected shapes, such as x.shape, got {describe(shape)}.")

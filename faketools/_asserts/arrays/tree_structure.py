@@ -24,21 +24,45 @@ from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import brief, describe, table
 
 
-def _is_none(value: Any) -> bool:
+def _is_none(value: object) -> bool:
     return value is None
 
 
 @assertion
-def assert_tree_no_nones(tree: Any, **options: Unpack[Options]) -> None:
-    """Checks that None appears nowhere in a tree."""
+def assert_tree_no_nones(tree: object, **options: Unpack[Options]) -> None:
+    """Checks that None appears nowhere in a tree.
+
+    Args:
+        tree: A pytree.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If it does. The message has the paths.
+
+    Example:
+        >>> faketools.assert_tree_no_nones({"w": 1.0, "b": None})
+        Traceback (most recent call last):
+        AssertionError: ...1 of 2 leaves are None...
+    """
     flat = jax.tree_util.tree_leaves(tree, _is_none)
     if problems := {i: "" for i, leaf in enumerate(flat) if leaf is None}:
         raise leaves.failure(tree, problems, "are None", is_leaf=_is_none)
 
 
 @assertion
-def assert_tree_has_only_ndarrays(tree: Any, **options: Unpack[Options]) -> None:
-    """Checks that every leaf is a JAX or NumPy array, and not a number or the like."""
+def assert_tree_has_only_ndarrays(tree: object, **options: Unpack[Options]) -> None:
+    """Checks that every leaf is a JAX or NumPy array.
+
+    Args:
+        tree: A pytree.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a leaf is anything else, such as a number or a function.
+
+    Example:
+        >>> faketools.assert_tree_has_only_ndarrays({"w": jnp.ones(2), "b": None})
+    """
     problems = {
         i: brief(leaf)
         for i, leaf in enumerate(jax.tree_util.tree_leaves(tree))
@@ -48,12 +72,12 @@ def assert_tree_has_only_ndarrays(tree: Any, **options: Unpack[Options]) -> None
         raise leaves.failure(tree, problems, "are not arrays")
 
 
-def _check_shapes(tree: Any, pattern: Any) -> None:
+def _check_shapes(tree: object, pattern: Any) -> None:
     shape_patterns.check_pattern(pattern)
     leaves.check_each(tree, lambda x: shape_problem(x, pattern), "have the wrong shape")
 
 
-def _sizes(name: str, sizes: Any) -> tuple[Any, ...]:
+def _sizes(name: str, sizes: object) -> tuple[shape_patterns.Size, ...]:
     if isinstance(sizes, np.ndarray | jax.Array) and sizes.ndim == 1:
         return tuple(sizes.tolist())
     if not isinstance(sizes, (tuple, list, range)):
@@ -63,18 +87,47 @@ def _sizes(name: str, sizes: Any) -> tuple[Any, ...]:
 
 @assertion
 def assert_tree_shape(
-    tree: Any, expected_shape: ShapePattern | EllipsisType, **options: Unpack[Options]
+    tree: object,
+    expected_shape: ShapePattern | EllipsisType,
+    **options: Unpack[Options],
 ) -> None:
-    """Checks that every leaf matches one shape, written as for `assert_shape`."""
+    """Checks that every leaf matches one shape.
+
+    Args:
+        tree: A pytree. Callable leaves are passed over.
+        expected_shape: A shape, written as for `assert_shape`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a leaf has another shape, or is no array.
+        MisuseError: If the shape is malformed, or the tree has callables and no array.
+
+    Example:
+        >>> faketools.assert_tree_shape([jnp.ones((8, 2)), jnp.ones((8, 3))], (8, None))
+    """
     pattern = (...,) if expected_shape is ... else _sizes("the shape", expected_shape)
     _check_shapes(tree, pattern)
 
 
 @assertion
 def assert_tree_shape_prefix(
-    tree: Any, shape_prefix: ShapePattern, **options: Unpack[Options]
+    tree: object, shape_prefix: ShapePattern, **options: Unpack[Options]
 ) -> None:
-    """Checks how every leaf's shape starts. None and sets are as in `assert_shape`."""
+    """Checks how every leaf's shape starts.
+
+    Args:
+        tree: A pytree. Callable leaves are passed over.
+        shape_prefix: The leading sizes. None and sets are as in `assert_shape`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a shape starts otherwise, or a leaf is no array.
+        MisuseError: If the shape is malformed, or the tree has callables and no array.
+
+    Example:
+        >>> batch = {"image": jnp.ones((8, 4, 4)), "label": jnp.ones(8)}
+        >>> faketools.assert_tree_shape_prefix(batch, (8,))
+    """
     prefix = _sizes("shape_prefix", shape_prefix)
     if prefix:
         _check_shapes(tree, prefix if prefix[-1] is ... else (*prefix, ...))
@@ -82,22 +135,47 @@ def assert_tree_shape_prefix(
 
 @assertion
 def assert_tree_shape_suffix(
-    tree: Any, shape_suffix: ShapePattern, **options: Unpack[Options]
+    tree: object, shape_suffix: ShapePattern, **options: Unpack[Options]
 ) -> None:
-    """Checks how every leaf's shape ends. None and sets are as in `assert_shape`."""
+    """Checks how every leaf's shape ends.
+
+    Args:
+        tree: A pytree. Callable leaves are passed over.
+        shape_suffix: The trailing sizes. None and sets are as in `assert_shape`.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If a shape ends otherwise, or a leaf is no array.
+        MisuseError: If the shape is malformed, or the tree has callables and no array.
+
+    Example:
+        >>> faketools.assert_tree_shape_suffix([jnp.ones((8, 3)), jnp.ones(3)], (3,))
+    """
     suffix = _sizes("shape_suffix", shape_suffix)
     if suffix:
         _check_shapes(tree, suffix if suffix[0] is ... else (..., *suffix))
 
 
 @assertion
-def assert_trees_all_equal_structs(*trees: Any, **options: Unpack[Options]) -> None:
-    """Checks that two or more trees have the same containers and keys."""
+def assert_trees_all_equal_structs(*trees: object, **options: Unpack[Options]) -> None:
+    """Checks that trees have the same containers, keys and static data.
+
+    Args:
+        *trees: Two or more pytrees. Their leaves are not looked at.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures differ. The message says where.
+        MisuseError: If there are fewer than two trees.
+
+    Example:
+        >>> faketools.assert_trees_all_equal_structs({"w": 1.0}, {"w": jnp.ones(2)})
+    """
     leaves.flatten_alike(trees)
 
 
 def _check_pairs(
-    trees: Sequence[Any],
+    trees: Sequence[object],
     agree: Callable[[Any, Any], Any],
     explain: Callable[[Any, Any], str],
     verdict: str,
@@ -118,16 +196,30 @@ def _check_pairs(
 def assert_trees_all_equal_comparator(
     equality_comparator: Callable[[Any, Any], Any],
     error_msg_fn: Callable[[Any, Any], str],
-    *trees: Any,
+    *trees: object,
     **options: Unpack[Options],
 ) -> None:
     """Compares each leaf of the first tree with the same leaf of every other.
 
     Args:
-        equality_comparator: Says whether two leaves are equal. If it returns an
-            array, every element must be true.
+        equality_comparator: Says whether two leaves are equal. If it returns an array
+            or a container, every element must be true. It is not asked about equal
+            callables that stand beside arrays.
         error_msg_fn: Explains how two unequal leaves differ.
         *trees: Two or more trees of one structure.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures differ, or the comparator says no.
+        MisuseError: If the functions or the trees are missing, or a fake does not know
+            the values.
+
+    Example:
+        >>> same_sign = lambda a, b: jnp.sign(a) == jnp.sign(b)
+        >>> explain = lambda a, b: f"{a} and {b}"
+        >>> faketools.assert_trees_all_equal_comparator(same_sign, explain, [1], [-2])
+        Traceback (most recent call last):
+        AssertionError: ...1 and -2
     """
     if not (callable(equality_comparator) and callable(error_msg_fn)):
         raise Misuse("the trees must follow two functions: a comparator and a message.")
@@ -181,11 +273,13 @@ def assert_trees_all_equal_comparator(
         enforce(check, [flags, [True] * len(flags)], lambda: names)
 
 
-def _check_alike(trees: Sequence[Any], what: str, view: Callable[[Any], Any]) -> None:
+def _check_alike(
+    trees: Sequence[object], what: str, view: Callable[[Any], Any]
+) -> None:
     """`view` returns None for a leaf that is not an array, such as a string."""
     callables = []
 
-    def agree(a: Any, b: Any) -> bool:
+    def agree(a: object, b: object) -> bool:
         x, y = view(a), view(b)
         if x is None or y is None:
             if leaves.is_structure(a):
@@ -194,7 +288,7 @@ def _check_alike(trees: Sequence[Any], what: str, view: Callable[[Any], Any]) ->
             return isinstance(a, str | bytes) and type(a) is type(b)
         return bool(x == y)
 
-    def explain(a: Any, b: Any) -> str:
+    def explain(a: object, b: object) -> str:
         if leaves.is_structure(a) and leaves.is_structure(b):
             return first_difference(a, b).text()
         odd = [leaf for leaf in (a, b) if view(leaf) is None]
@@ -207,36 +301,90 @@ def _check_alike(trees: Sequence[Any], what: str, view: Callable[[Any], Any]) ->
         leaves.measured(trees[0])  # Refuses a tree that holds nothing else.
 
 
-def _size_of(leaf: Any) -> Any:
+def _size_of(leaf: object) -> Any:
     return None if (shape := shape_of(leaf)) is None else math.prod(shape)
 
 
-def _type_of(leaf: Any) -> Any:
+def _type_of(leaf: object) -> Any:
     shape, dtype = shape_of(leaf), dtype_of(leaf)
     return None if shape is None or dtype is None else (shape, dtype)
 
 
 @assertion
-def assert_trees_all_equal_shapes(*trees: Any, **options: Unpack[Options]) -> None:
-    """Checks that trees have one structure, and leaves of the same shapes."""
+def assert_trees_all_equal_shapes(*trees: object, **options: Unpack[Options]) -> None:
+    """Checks that trees have one structure, and leaves of the same shapes.
+
+    Args:
+        *trees: Two or more pytrees. Callable leaves must be equal.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures or the shapes differ.
+        MisuseError: If there are fewer than two trees, or they have callables and no
+            array.
+
+    Example:
+        >>> faketools.assert_trees_all_equal_shapes([jnp.ones(2)], [np.arange(2)])
+    """
     _check_alike(trees, "shape", shape_of)
 
 
 @assertion
-def assert_trees_all_equal_sizes(*trees: Any, **options: Unpack[Options]) -> None:
-    """Checks that trees have one structure, and leaves with as many elements."""
+def assert_trees_all_equal_sizes(*trees: object, **options: Unpack[Options]) -> None:
+    """Checks that trees have one structure, and leaves with as many elements.
+
+    Args:
+        *trees: Two or more pytrees. Callable leaves must be equal.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures or the sizes differ.
+        MisuseError: If there are fewer than two trees, or they have callables and no
+            array.
+
+    Example:
+        >>> faketools.assert_trees_all_equal_sizes([jnp.ones(6)], [jnp.ones((2, 3))])
+    """
     _check_alike(trees, "size", _size_of)
 
 
 @assertion
-def assert_trees_all_equal_dtypes(*trees: Any, **options: Unpack[Options]) -> None:
-    """Checks that trees have one structure, and leaves of the same dtypes."""
+def assert_trees_all_equal_dtypes(*trees: object, **options: Unpack[Options]) -> None:
+    """Checks that trees have one structure, and leaves of the same dtypes.
+
+    Args:
+        *trees: Two or more pytrees. Callable leaves must be equal.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures or the dtypes differ.
+        MisuseError: If there are fewer than two trees, or they have callables and no
+            array.
+
+    Example:
+        >>> faketools.assert_trees_all_equal_dtypes([jnp.ones(2)], [jnp.zeros(5)])
+    """
     _check_alike(trees, "dtype", dtype_of)
 
 
 @assertion
 def assert_trees_all_equal_shapes_and_dtypes(
-    *trees: Any, **options: Unpack[Options]
+    *trees: object, **options: Unpack[Options]
 ) -> None:
-    """Checks that trees have one structure, and leaves alike in shape and dtype."""
+    """Checks that trees have one structure, and leaves alike in shape and dtype.
+
+    Args:
+        *trees: Two or more pytrees. Callable leaves must be equal.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures, the shapes or the dtypes differ.
+        MisuseError: If there are fewer than two trees, or they have callables and no
+            array.
+
+    Example:
+        >>> state = {"w": jnp.ones(2)}
+        >>> planned = jax.eval_shape(lambda s: s, state)
+        >>> faketools.assert_trees_all_equal_shapes_and_dtypes(state, planned)
+    """
     _check_alike(trees, "shape or dtype", _type_of)

@@ -1,7 +1,7 @@
 """Assertions on the values of a tree's leaves."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 
@@ -21,8 +21,24 @@ _FINITE = Finite()
 
 
 @assertion
-def assert_tree_all_finite(tree_like: Any, **options: Unpack[Options]) -> None:
-    """Checks that no leaf holds a NaN or an infinity, on any device."""
+def assert_tree_all_finite(tree_like: object, **options: Unpack[Options]) -> None:
+    """Checks that no leaf holds a NaN or an infinity, on any device.
+
+    Args:
+        tree_like: A pytree. Strings, keys and callables in it are passed over.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If an element is not finite. The message has its path and index.
+        MisuseError: If values cannot be read, as of a deleted array or a
+            `ShapeDtypeStruct`, or an argument is wrong.
+        RuntimeError: If the values are traced and `chexify` is not in use.
+
+    Example:
+        >>> faketools.assert_tree_all_finite({"loss": jnp.array([0.5, jnp.inf])})
+        Traceback (most recent call last):
+        AssertionError: ...first at [1]: inf
+    """
     flat = jax.tree_util.tree_leaves(tree_like)
     for x in map(plain, flat):  # The common case, without the cost of setting up.
         if x is None or x.dtype.kind not in "fiub" or not _FINITE.holds_everywhere(x):
@@ -41,7 +57,7 @@ def assert_tree_all_finite(tree_like: Any, **options: Unpack[Options]) -> None:
 
 @assertion
 def assert_trees_all_equal(
-    *trees: Any,
+    *trees: object,
     strict: bool = False,
     equal_nan: bool = True,
     **options: Unpack[Options],
@@ -49,9 +65,19 @@ def assert_trees_all_equal(
     """Checks that trees have one structure and exactly equal values.
 
     Args:
-        *trees: Two or more trees.
-        strict: Demand equal dtypes, and do not broadcast a scalar.
+        *trees: Two or more pytrees. Callable leaves must be equal.
+        strict: If true, dtypes must be equal, and a scalar does not broadcast.
         equal_nan: Whether NaN equals NaN.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures or any values differ.
+        MisuseError: If values cannot be read, as of a deleted array or a
+            `ShapeDtypeStruct`, or an argument is wrong.
+        RuntimeError: If the values are traced and `chexify` is not in use.
+
+    Example:
+        >>> faketools.assert_trees_all_equal({"w": jnp.ones(2)}, {"w": np.ones(2)})
     """
     check_flags(strict=strict, equal_nan=equal_nan)
     rule = Close(equal_nan=bool(equal_nan), strict=bool(strict))
@@ -60,7 +86,7 @@ def assert_trees_all_equal(
 
 @assertion
 def assert_trees_all_close(
-    *trees: Any,
+    *trees: object,
     rtol: float = 1e-06,
     atol: float = 0.0,
     strict: bool = False,
@@ -70,11 +96,26 @@ def assert_trees_all_close(
     """Checks `|first - other| <= atol + rtol * |other|` for each later tree.
 
     Args:
-        *trees: Two or more trees of one structure.
+        *trees: Two or more pytrees. Callable leaves must be equal.
         rtol: The relative tolerance.
         atol: The absolute tolerance.
-        strict: Demand equal dtypes, and do not broadcast a scalar.
+        strict: If true, dtypes must be equal, and a scalar does not broadcast.
         equal_nan: Whether NaN equals NaN.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures differ or values are not close. The message
+            has the worst element of each leaf.
+        MisuseError: If values cannot be read, as of a deleted array or a
+            `ShapeDtypeStruct`, or an argument is wrong.
+        RuntimeError: If the values are traced and `chexify` is not in use.
+
+    Example:
+        >>> a, b = {"w": jnp.array([1.0, 2.0])}, {"w": jnp.array([1.0, 2.5])}
+        >>> faketools.assert_trees_all_close(a, b, atol=0.5)
+        >>> faketools.assert_trees_all_close(a, b)
+        Traceback (most recent call last):
+        AssertionError: ...worst at [1]: 2.0 vs 2.5
     """
     check_flags(strict=strict, equal_nan=equal_nan)
     rtol, atol = checked_tolerance("rtol", rtol), checked_tolerance("atol", atol)
@@ -85,15 +126,31 @@ def assert_trees_all_close(
 
 @assertion
 def assert_trees_all_close_ulp(
-    *trees: Any,
+    *trees: object,
     maxulp: int = 1,
     equal_nan: bool = True,
     **options: Unpack[Options],
 ) -> None:
     """Checks that floats are at most `maxulp` representable numbers apart.
 
-    Shapes must be equal. Two dtypes are compared in the wider one, and leaves that
-    are not floats must be equal.
+    Shapes must be equal. Two dtypes are compared in the wider one. Infinities, and
+    leaves that are not floats, must be equal.
+
+    Args:
+        *trees: Two or more pytrees. Callable leaves must be equal.
+        maxulp: The distance allowed, in units in the last place.
+        equal_nan: Whether NaN equals NaN.
+        **options: The common options, such as `custom_message`.
+
+    Raises:
+        AssertionError: If the structures differ or values are further apart.
+        MisuseError: If values cannot be read, as of a deleted array or a
+            `ShapeDtypeStruct`, or an argument is wrong.
+        RuntimeError: If the values are traced and `chexify` is not in use.
+
+    Example:
+        >>> x = np.float32(1)
+        >>> faketools.assert_trees_all_close_ulp(x, np.nextafter(x, np.float32(2)))
     """
     check_flags(equal_nan=equal_nan)
     rule = WithinUlps(checked_tolerance("maxulp", maxulp), bool(equal_nan))
@@ -103,10 +160,10 @@ def assert_trees_all_close_ulp(
 
 def _compare(
     name: str,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     rule: Rule,
     settings: str,
-    trees: Sequence[Any],
+    trees: Sequence[object],
 ) -> None:
     first, *others = leaves.flatten_alike(trees)
     count = len(first)

@@ -4,7 +4,7 @@ An assertion is a function that raises `Failure`, or `Misuse` if the call itself
 wrong, and ends its parameters with `**options`:
 
     @assertion
-    def assert_tree_is_small(tree: Any, **options: Unpack[Options]) -> None:
+    def assert_tree_is_small(tree: object, **options: Unpack[Options]) -> None:
         bad = {i: "is big" for i, x in enumerate(jax.tree.leaves(tree)) if x.size > 9}
         if bad:
             raise leaves.failure(tree, bad, "are too big")
@@ -17,9 +17,8 @@ Whatever fails later than the call (a context manager, a wrapped function) uses 
 parts: `check_options` at the start, `assertions.enabled`, and
 `raise Failure(...).of(name, options)` inside a function marked `@reports`.
 
-Also shared: `messages` (wording), `leaves` (paths, structures), `copies` (what each
-device holds), `rules` (the comparison rule), `mismatches` (a rule over whole arrays)
-and `checks` (a rule over leaves that may be traced).
+See also `leaves.py` (paths and structures), `_util/text.py` (wording) and
+`compare/enforce.py` (checks of values, which may be traced).
 """
 
 import functools
@@ -30,7 +29,7 @@ from typing import Any, Self, TypedDict, TypeVar, cast
 from faketools._errors import MisuseError
 from faketools._util.text import brief
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 class Options(TypedDict, total=False):
@@ -45,12 +44,12 @@ class Options(TypedDict, total=False):
     """
 
     custom_message: str | None
-    custom_message_format_vars: Sequence[Any]
+    custom_message_format_vars: Sequence[object]
     include_default_message: bool
     exception_type: type[Exception]
 
 
-_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: Options = {
     "custom_message": None,
     "custom_message_format_vars": (),
     "include_default_message": True,
@@ -76,14 +75,14 @@ class Failure(Exception):
         self._name = ""
         self._options: Mapping[str, Any] = {}
 
-    def of(self, name: str, options: Mapping[str, Any]) -> Self:
+    def of(self, name: str, options: Mapping[str, object]) -> Self:
         """Says which call failed, unless that is already known."""
         if not self._name:
             self._name, self._options = name, options
         return self
 
     def error(self) -> BaseException:
-        options = {**_DEFAULTS, **self._options}
+        options: dict[str, Any] = {**_DEFAULTS, **self._options}
         if options["include_default_message"]:
             return self._error(options["exception_type"])
         text = self._custom_message() or f"{self._name} failed"
@@ -125,7 +124,7 @@ class Forwarded(Failure):
 
 
 def check_options(
-    name: str, options: Mapping[str, Any], own: frozenset[str] = frozenset()
+    name: str, options: Mapping[str, object], own: frozenset[str] = frozenset()
 ) -> None:
     """Refuses a bad option now, since a passing assertion would never look at it."""
     for key, value in options.items():
@@ -147,7 +146,7 @@ def check_options(
             raise Forwarded(TypeError(problem))
 
 
-def check_flags(**flags: Any) -> None:
+def check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if getattr(value, "ndim", 0) or value not in (True, False):
             raise Misuse(f"{name} must be True or False, got {brief(value)}.")
@@ -182,7 +181,7 @@ def assertion(check: _Function) -> _Function:
     # This repeats `reports`, because a second wrapper would cost more than a whole
     # shape check.
     @functools.wraps(check)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         if not assertions.enabled:
             return None
         try:
@@ -205,7 +204,7 @@ def reports(function: _Function) -> _Function:
     """Raises a `Failure` from inside `function` as if from the line that called it."""
 
     @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         try:
             return function(*args, **kwargs)
         except Failure as failure:

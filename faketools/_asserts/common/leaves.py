@@ -23,7 +23,7 @@ from faketools._util.text import describe, show, table
 SCALARS = (int, float, complex, np.generic)
 
 
-def shape_of(value: Any) -> tuple[Any, ...] | None:
+def shape_of(value: object) -> tuple[int, ...] | None:
     """Returns the shape of an array, a number or a look-alike, and otherwise None."""
     shape = getattr(value, "shape", None)
     if type(shape) is tuple:
@@ -36,7 +36,7 @@ def shape_of(value: Any) -> tuple[Any, ...] | None:
         return None
 
 
-def dtype_of(value: Any) -> Any:
+def dtype_of(value: object) -> Any:
     """Returns the dtype of an array, a number or a look-alike, and otherwise None."""
     dtype = getattr(value, "dtype", None)
     if dtype is None:
@@ -97,13 +97,13 @@ def refuse_unknown(tree: object, *aspects: Aspect) -> None:
         raise Misuse(str(failure(tree, dict.fromkeys(problems, ""), verdict)))
 
 
-def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
+def paths(tree: object, is_leaf: Callable[[object], bool] | None = None) -> list[str]:
     """Returns each leaf's path, such as `['encoder'].w`, in flattening order."""
     flat = jax.tree.leaves_with_path(tree, is_leaf)
     return [jax.tree_util.keystr(path) for path, _ in flat]
 
 
-def pair_labels(trees: Sequence[Any]) -> list[str]:
+def pair_labels(trees: Sequence[object]) -> list[str]:
     """Names each leaf of each later tree, as compared with the first tree."""
     names = paths(trees[0])
     if len(trees) == 2:
@@ -112,11 +112,11 @@ def pair_labels(trees: Sequence[Any]) -> list[str]:
 
 
 def failure(
-    tree: Any,
+    tree: object,
     problems: Mapping[int, str],
     verdict: str,
     *advice: str,
-    is_leaf: Callable[[Any], bool] | None = None,
+    is_leaf: Callable[[object], bool] | None = None,
 ) -> Failure:
     """Returns "2 of 48 leaves <verdict>", over a row for each bad leaf.
 
@@ -131,21 +131,23 @@ def failure(
     return Failure(summary, *table(rows, len(problems)), *advice)
 
 
-def check_each(tree: Any, problem: Callable[[Any], str | None], verdict: str) -> None:
+def check_each(
+    tree: object, problem: Callable[[Any], str | None], verdict: str
+) -> None:
     """Fails if `problem(leaf)` has anything to say about a measured leaf."""
     found = [None if leaf is None else problem(leaf) for leaf in measured(tree)]
     if any(found):
         raise failure(tree, {i: text for i, text in enumerate(found) if text}, verdict)
 
 
-def flatten_alike(trees: Sequence[Any]) -> list[list[Any]]:
+def flatten_alike(trees: Sequence[object]) -> list[list[Any]]:
     """Returns the leaves of each tree; fails unless all have one structure."""
     if len(trees) < 2:
         raise Misuse(
             f"needs at least two trees, got {len(trees)}. Pass them as separate "
             "arguments, (a, b), and not in one list, ([a, b])."
         )
-    structure: Any
+    structure: object
     first, structure = jax.tree_util.tree_flatten(trees[0])
     flattened = [first]
     for number, tree in enumerate(trees[1:], start=1):
@@ -158,12 +160,12 @@ def flatten_alike(trees: Sequence[Any]) -> list[list[Any]]:
     return flattened
 
 
-def _one_level(node: object) -> tuple[list[tuple[KeyPath, object]], PyTreeDef]:
+def _one_level(node: object) -> tuple[list[tuple[KeyPath[object], object]], PyTreeDef]:
     calls = iter([False])  # The first call is about the node itself.
     return jax.tree.flatten_with_path(node, lambda _: next(calls, True))
 
 
-def children(node: Any) -> tuple[dict[str, Any], Any] | None:
+def children(node: object) -> tuple[dict[str, Any], Any] | None:
     """Returns a container's children by key, and its type and static data."""
     flat, structure = _one_level(node)
     data = structure.node_data()
@@ -187,7 +189,9 @@ def static_difference(a: object, b: object, in_a: str, in_b: str) -> str:
     return f"static data of {describe(a)} differs at {found.text(f' in {in_a}, ')}"
 
 
-def _differences(path: str, a: Any, b: Any, number: int) -> Iterator[tuple[str, str]]:
+def _differences(
+    path: str, a: object, b: object, number: int
+) -> Iterator[tuple[str, str]]:
     parts_a, parts_b = children(a), children(b)
     if parts_a is None and parts_b is None:
         return

@@ -42,7 +42,7 @@ def size_matches(size: Any, wanted: Any) -> bool:
     return not getattr(wanted, "shape", ()) and bool(size == wanted)
 
 
-def shape_matches(shape: tuple[Any, ...], pattern: Sequence[Any]) -> bool:
+def shape_matches(shape: tuple[int, ...], pattern: Sequence[object]) -> bool:
     """None is any size, a set is any of its sizes, and `...` is any number of axes."""
     spare, axis, elided = len(shape) - len(pattern), 0, False
     for wanted in pattern:
@@ -84,7 +84,7 @@ def check_pattern(pattern: Any) -> None:
         check_size(wanted)
 
 
-def text(pattern: Sequence[Any]) -> str:
+def text(pattern: Sequence[object]) -> str:
     sizes = ["..." if wanted is ... else brief(wanted) for wanted in pattern]
     return f"({listing(sizes, 16)}{',' if len(sizes) == 1 else ''})"
 
@@ -109,8 +109,8 @@ def paired(inputs: Any, expected: Any, each: bool) -> tuple[Any, Any]:
 
 
 def check_inputs(
-    inputs: Sequence[Any],
-    expected: Sequence[Any],
+    inputs: Sequence[object],
+    expected: Sequence[object],
     problem: Callable[[Any, Any], str | None],
 ) -> None:
     """Fails if `problem(input, expectation)` has anything to say about any input."""
@@ -119,7 +119,7 @@ def check_inputs(
         raise inputs_failure(inputs, {i: p for i, p in enumerate(found) if p})
 
 
-def inputs_failure(inputs: Sequence[Any], problems: Mapping[int, str]) -> Failure:
+def inputs_failure(inputs: Sequence[object], problems: Mapping[int, str]) -> Failure:
     if len(inputs) == 1:
         return Failure(f"{describe(inputs[0])} {problems[0]}")
     rows = ((f"input {i}", describe(inputs[i]), p) for i, p in problems.items())
@@ -127,7 +127,7 @@ def inputs_failure(inputs: Sequence[Any], problems: Mapping[int, str]) -> Failur
     return Failure(summary, *table(rows, len(problems)))
 
 
-def collected(inputs: Any) -> Sequence[Any]:
+def collected(inputs: Any) -> Sequence[object]:
     """Returns the arrays that are to be compared with each other."""
     if type(inputs) is not list and type(inputs) is not tuple:
         lone = hasattr(inputs, "shape") or isinstance(inputs, str | bytes | Mapping)
@@ -138,5 +138,5 @@ def collected(inputs: Any) -> Sequence[Any]:
         inputs = list(inputs)
     if not inputs:
         raise Misuse("got an empty list of inputs, so nothing would be checked.")
-    arrays: Sequence[Any] = inputs
+    arrays: Sequence[object] = inputs
     return arrays

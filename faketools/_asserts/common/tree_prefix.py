@@ -13,7 +13,7 @@ from faketools._util.text import brief, table
 
 
 def expected_per_leaf(
-    tree: Any, expected: Any, is_expected: Callable[[Any], bool], wanted: str
+    tree: object, expected: object, is_expected: Callable[[object], bool], wanted: str
 ) -> list[Any]:
     """Returns the value in `expected` that stands over each of `tree`'s leaves.
 
@@ -25,7 +25,7 @@ def expected_per_leaf(
         is_expected: Whether something is a value, even if it is a pytree itself.
         wanted: The values in words, such as "a Layout or a Format".
     """
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     values, structure = jax.tree.flatten(
         expected, lambda node: node is None or is_expected(node)
     )
@@ -62,7 +62,7 @@ def _has_measured(tree: object) -> bool:
 
 
 def _differences(
-    path: str, tree: Any, expected: Any, is_expected: Callable[[Any], bool]
+    path: str, tree: object, expected: object, is_expected: Callable[[object], bool]
 ) -> Iterator[tuple[str, str]]:
     prefix = None if expected is None or is_expected(expected) else children(expected)
     if prefix is None:

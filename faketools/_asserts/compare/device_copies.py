@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from faketools._jax.one_buffer import has_one_buffer
+from faketools._jax.releases import partitions
 from faketools._jax.tracing import outside_traces
 from faketools._util.prng_keys import is_key
 from faketools._util.text import is_chosen_name
@@ -120,7 +121,7 @@ def summed(array: jax.Array) -> jax.Array:
     sharding = jax.typeof(array).sharding
     if not sharding.spec.unreduced:
         return array
-    spec = jax.sharding.PartitionSpec(*sharding.spec.partitions)
+    spec = jax.sharding.PartitionSpec(*partitions(sharding.spec))
     reduced: jax.Array = jax.sharding.reshard(array, spec)
     return reduced
 
@@ -140,7 +141,7 @@ def shard_place(sharding: object, shape: Sequence[int], index: Sequence[int]) ->
     if not isinstance(sharding, jax.NamedSharding):
         return ""
     found: dict[object, np.intp] = {}
-    for names, size, i in zip(sharding.spec.partitions, shape, index, strict=False):
+    for names, size, i in zip(partitions(sharding.spec), shape, index, strict=False):
         names = names if isinstance(names, tuple) else (names,) * (names is not None)
         sizes = [sharding.mesh.shape[name] for name in names]
         shard = i * math.prod(sizes) // size

@@ -181,7 +181,8 @@ def _problem(rule: Rule, operands: Sequence[Operand], replicas: Replicas) -> str
     if found := mismatches.find(rule, lined_up):
         position = dict(zip(levels, found.index, strict=False))
         text = found.text(len(levels), _place(position, replicas))
-        index = {**dict(enumerate(found.index[len(levels) :])), **position}
+        axes = [*levels, *range(len(shape) - len(levels))]
+        index: dict[object, int] = dict(zip(axes, found.index, strict=True))
         places = map(_shard_place, operands, found.holders, [index] * len(operands))
         shards = " vs ".join(dict.fromkeys(filter(None, places)))
         return f"shard {shards}  {text}" if shards else text

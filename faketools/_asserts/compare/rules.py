@@ -14,7 +14,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Protocol, SupportsFloat
+from typing import Protocol, SupportsFloat, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from faketools._util.text import brief
 
 Values = np.ndarray
 _NUMBERS = "biufc"
-float_info: Callable[[np.dtype], "np.finfo[np.float64]"] = jnp.finfo
+float_info = cast(Callable[[np.dtype], "np.finfo[np.float64]"], jnp.finfo)
 
 
 class Typed(Protocol):

@@ -29,7 +29,6 @@ from faketools._util.text import device_names, replica_name
 Sink = Callable[[object, Exception], None]
 """Takes something that identifies a failed check, and its error."""
 _SinkFinder = Callable[[], Sink | None]
-_Rule = Callable[..., tuple[checkify.Error, object]]
 
 # Checkify reports the failure with the lowest code, so never an entry with this one.
 _LAST_CODE = np.int32(2**30)
@@ -134,7 +133,10 @@ def _lower(
 
 
 def _shard_map_rule(
-    original: _Rule, current_sink: _SinkFinder, *args: object, **params: object
+    original: Callable[..., object],
+    current_sink: _SinkFinder,
+    *args: object,
+    **params: object,
 ) -> object:
     if current_sink() is None:
         return original(*args, **params)
@@ -165,7 +167,7 @@ def _prepare_to_carry(original: Callable[..., checkify.Error], *args: object) ->
     return jax.tree.map(lambda x: jnp.where(by_device, x, x), error)
 
 
-def _check_shard_map(original: _Rule, *args: Any, **params: Any) -> object:
+def _check_shard_map(original: Callable[..., Any], *args: Any, **params: Any) -> object:
     at = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
     error, clock, place = args[at], _entry(_Clock), _entry(_Place)
     start = private("checkify", "init_error")

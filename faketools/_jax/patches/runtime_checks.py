@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -183,7 +183,7 @@ def _primitive() -> core.Primitive:
     ad.primitive_jvps[primitive] = differentiate
     ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, lower)
+    mlir.register_lowering(primitive, cast(Any, lower))
     private("dispatch", "prim_requires_devices_during_lowering").add(primitive)
     return primitive
 
@@ -236,7 +236,7 @@ def _lower_loop(
 
 
 def lower(
-    ctx: LoweringRuleContext,
+    ctx: Any,
     *operands: object,
     check: RuntimeCheck,
     axes: Sequence[Axes],
