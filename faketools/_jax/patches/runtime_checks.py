@@ -31,6 +31,8 @@ from faketools._jax.types import Jaxpr, LoweringRuleContext
 from faketools._jax.unknowns import Aspect, why_unknown
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+# Before, the body of a nested shard_map was lowered as if only its axes were manual.
+_NESTED_MAPS_ADD_AXES = jax.__version_info__ >= (0, 10)
 # JAX cannot compile a check in these, and removes it if their result is not used.
 _COMBINERS = ("reduce comp", "reduce_window comp", "reduction_jaxpr")
 _NO_CALLBACKS = (
@@ -280,7 +282,7 @@ def lower(
             function,
             in_specs=whole,
             out_specs=whole,
-            axis_names=frozenset(spread),
+            axis_names=frozenset(spread if _NESTED_MAPS_ADD_AXES else mesh.axis_names),
             check_vma=False,
         )
 
