@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from faketools._fakes.jit import jit_off
-from faketools._fakes.lifecycle import Fake
+from faketools._fakes.lifecycle import Fake, PlainFake
 from faketools._fakes.pmap import PMAP_MODE
 from faketools._jax.patches import shard_map
+from faketools._jax.patches.checkpoint import checkpoints_inlined
 from faketools._jax.patches.pmap import PmapCall
 from faketools._replicas.lockstep import exchange, gradient_origins, run
 from faketools._replicas.maps.pmap import FakePmapped
@@ -25,30 +25,48 @@ class _LockstepMode:
 
 
 @contextlib.contextmanager
-def _take_over_shard_map(_: bool) -> Iterator[None]:
+def _patch_jax(_: bool) -> Iterator[None]:
     with (
-        shard_map.shard_map_taken_over(run.takes_shard_map, run.run_shard_map),
+        shard_map.shard_map_taken_over(run.run_shard_map),
         shard_map.psum_of_constants_taken_over(exchange.psum_of_constant),
         shard_map.casts_marked(gradient_origins.of_cast),
+        checkpoints_inlined(),
     ):
         yield
 
 
-_SHARD_MAP: SharedPatch[bool] = SharedPatch(_take_over_shard_map)
+_PATCHES: SharedPatch[bool] = SharedPatch(_patch_jax)
 
 
-def lockstep() -> Fake[Fake[Any]]:
+def lockstep() -> PlainFake:
     """Runs each replica of `pmap`, `shard_map` and `smap` with concrete values.
 
     Inside the mapped function `print`, `float`, `if` and `breakpoint()` see one
     replica's value. Replica 0 runs to its next collective, then replica 1, and so on.
     Replicas that would hang real devices raise `CollectiveMismatchError`. Jit is off,
-    and a map may have up to 2048 replicas.
+    `jax.checkpoint` simply calls its function, and a map may have up to 2048 replicas.
+    For a mesh, add `fake_devices` or `fake_mesh`.
+
+    Returns:
+        A fake, to use in a `with` block or as a decorator.
+
+    Raises:
+        UnsupportedJaxError: On entering, if the installed JAX is too old or too new.
+
+    Example:
+        >>> def share(x):
+        ...     print("this replica has", x)
+        ...     return x / jax.lax.psum(x, "i")
+        >>> with faketools.lockstep():
+        ...     print(jax.pmap(share, "i")(jnp.array([1.0, 3.0])))
+        this replica has 1.0
+        this replica has 3.0
+        [0.25 0.75]
     """
 
     @contextlib.contextmanager
     def activate() -> Iterator[None]:
-        with PMAP_MODE.on(_LockstepMode()), _SHARD_MAP.on(True), jit_off():
+        with PMAP_MODE.on(_LockstepMode()), _PATCHES.on(True), jit_off():
             yield
 
     return Fake("lockstep()", activate)

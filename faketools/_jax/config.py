@@ -3,15 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Protocol
 
 import jax
 
 from faketools._jax.private import private, private_module
 
 
+class _Setting(Protocol):
+    def get_local(self) -> object: ...
+
+    def set_local(self, value: object, /) -> None: ...
+
+
 @contextlib.contextmanager
-def global_setting(name: str, value: Any) -> Iterator[None]:
+def global_setting(name: str, value: object) -> Iterator[None]:
     """Sets an option for every thread that has not overridden it."""
     # `jax.config` would report this thread's override, not the value to restore.
     before = private("config", "config_states")[name].get_global()
@@ -23,7 +29,7 @@ def global_setting(name: str, value: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _unnamed_settings() -> list[Any]:
+def _unnamed_settings() -> list[_Setting]:
     """The per-thread settings that are not options, such as the mesh."""
     setting, option = private("config", "config_ext").Config, private("config", "State")
     found = [

@@ -1,19 +1,24 @@
 """What JAX is tracing at the moment, and caches that depend on it."""
 
+import enum
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
+import numpy as np
 
 from faketools._jax.extend import core
 from faketools._jax.private import private
+from faketools._jax.types import Aval, Primitive, Trace
 from faketools._util.frames import package_of
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_Value = TypeVar("_Value")
 
 # These make a Python int of an integer whose value is known, and so forget its dtype
 # and the axes that it varies over. Given an unknown one, they do as in a real map.
@@ -22,14 +27,15 @@ _SHORTCUTS = {
     ("jax._src.numpy.lax_numpy", "roll"),
     ("jax._src.numpy.ufuncs", "power"),
 }
-_GO_BETWEENS = {"jax._src.api_util", "jax._src.core", "jax._src.interpreters.ad"}
+# The modules that pass such a request on.
+_INTERMEDIATE = {"jax._src.api_util", "jax._src.core", "jax._src.interpreters.ad"}
 
 
-def current_trace() -> Any:
-    return core.find_top_trace(())
+def current_trace() -> Trace:
+    return cast(Trace, core.find_top_trace(()))
 
 
-def with_ancestors(trace: Any) -> Iterator[Any]:
+def with_ancestors(trace: Trace | None) -> Iterator[Trace]:
     while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)
@@ -40,7 +46,7 @@ def outside_traces() -> AbstractContextManager[object]:
     return cast(AbstractContextManager[object], jax.core.eval_context())
 
 
-def mapped_axes() -> list[Any]:
+def mapped_axes() -> list[Hashable]:
     """Returns the names of the enclosing pmap, shard_map and named vmap axes."""
     return list(private("core", "get_axis_env")().axis_sizes)
 
@@ -61,7 +67,7 @@ def is_batching_over_mesh() -> bool:
     )
 
 
-def is_differentiating(trace: Any) -> bool:
+def is_differentiating(trace: Trace) -> bool:
     """Whether anything but `vmap` may be transforming what `trace` is given."""
     harmless = (
         private("core", "EvalTrace"),
@@ -70,7 +76,80 @@ def is_differentiating(trace: Any) -> bool:
     return not all(isinstance(each, harmless) for each in with_ancestors(trace))
 
 
-def is_batched(value: Any) -> bool:
+class Differentiation(enum.Enum):
+    FORWARD = enum.auto()
+    REVERSE = enum.auto()
+
+
+def differentiation(trace: Trace) -> Differentiation | None:
+    """Returns the innermost one, or None if its result may yet be used either way."""
+    traces = list(with_ancestors(trace))
+    if any(isinstance(each, _partial_evaluation()) for each in traces):
+        return None
+    for each in traces:
+        if isinstance(each, private("interpreters.ad", "JVPTrace")):
+            return Differentiation.FORWARD
+        if isinstance(each, private("interpreters.ad", "LinearizeTrace")):
+            return Differentiation.REVERSE if each.is_vjp else None
+    return None
+
+
+def _partial_evaluation() -> tuple[type, type]:
+    module = "interpreters.partial_eval"
+    return private(module, "JaxprTrace"), private(module, "DynamicJaxprTrace")
+
+
+def is_high_level(
+    primitive: Primitive, avals: Sequence[Aval], params: Mapping[str, object]
+) -> bool:
+    """Whether a primitive has no rule of its own to run it, as those of hijax.
+
+    Newer releases also say so of ordinary ones that take or give an unreduced array.
+    """
+    if not primitive.is_high(*avals, **params):
+        return False
+    plain = [
+        jax.core.ShapedArray(aval.shape, aval.dtype)
+        if isinstance(aval, jax.core.ShapedArray)
+        else aval
+        for aval in avals
+    ]
+    if "axes" in params or "axis_name" in params or primitive.name == "device_put":
+        return False
+    unsharded = {
+        name: None if isinstance(param, jax.NamedSharding) else param
+        for name, param in params.items()
+    }
+    return bool(primitive.is_high(*plain, **unsharded))
+
+
+def is_host_value(value: object) -> bool:
+    """Whether it is a Python or NumPy value that JAX could hold as an array."""
+    if isinstance(value, np.ndarray | np.generic):
+        return bool(value.dtype != jax.dtypes.float0)
+    return isinstance(value, int | float | complex)
+
+
+def literal_without_mesh(value: _Value) -> _Value:
+    """A Python or NumPy operand has in its type the mesh under which it was first used.
+
+    If JAX ran a primitive on it, that type would stay in a cache for other callers.
+    """
+    aval = getattr(value, "aval", None)
+    if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.empty:
+        return value
+    typed = private("literals", "TypedNdArray")
+    return cast(_Value, typed(np.asarray(value, aval.dtype), _without_mesh(aval)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_mesh(aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
+    mesh = private("mesh", "empty_abstract_mesh")
+    with private("mesh", "use_abstract_mesh")(mesh):
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+
+def is_batched(value: object) -> bool:
     tracer = private("interpreters.batching", "BatchTracer")
     value = without_derivatives(value)
     return isinstance(value, tracer) and value.batch_dim is not None
@@ -79,7 +158,7 @@ def is_batched(value: Any) -> bool:
 def value_is_asked_for_a_shortcut() -> bool:
     """For `to_concrete_value`: whether its caller does better without the value."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
+    while frame and frame.f_globals.get("__name__") in _INTERMEDIATE:
         frame = frame.f_back
     return frame is not None and (
         (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SHORTCUTS
@@ -116,7 +195,7 @@ def end_traceback_in_user_code(error: BaseException) -> None:
         last.tb_next = None
 
 
-def without_derivatives(value: Any) -> Any:
+def without_derivatives(value: _Value) -> _Value:
     """Returns the primal value under any number of `grad`s and `jvp`s."""
     # The class is asked, because a tracer is slow to say that it lacks an attribute.
     while isinstance(value, jax.core.Tracer) and hasattr(type(value), "primal"):

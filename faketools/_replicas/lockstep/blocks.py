@@ -1,232 +1,344 @@
-"""Cuts a map's arguments into the replicas' blocks, and joins their results."""
+"""Splits the arguments of `shard_map` into the replicas' blocks, and joins results.
 
+Splitting and joining are primitives, each the transpose of the other. So the gradient
+of an argument comes back on the mesh, with the sharding that real JAX gives it.
+"""
+
+import dataclasses
+import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.core import ShapedArray
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from faketools._jax import meshes, tracing
-from faketools._jax.patches import shard_map
+from faketools._jax import meshes, shards, tracing
+from faketools._jax.extend import core
+from faketools._jax.types import LoweringRuleContext
 from faketools._replicas.core.grid import Grid
-from faketools._replicas.core.value import Value, stack, unstack
+from faketools._replicas.core.value import zeros
 from faketools._replicas.lockstep import placement
-from faketools._replicas.stacked.program import as_outputs
 from faketools._util.prng_keys import is_key
 
-
-def of_pmap_argument(arg: Value, size: int) -> list[Any]:
-    array = jnp.asarray(placement.on_one_device(arg.array))
-    if arg.stacked:
-        return unstack(array)
-    # Each replica may use a shared key once, under `jax.debug_key_reuse`.
-    return [jax.random.clone(array) if is_key(array) else array for _ in range(size)]
+Position = Mapping[Hashable, int]
 
 
-def _axes_by_dimension(spec: Any) -> list[tuple[Hashable, ...]]:
-    return [
-        () if part is None else part if isinstance(part, tuple) else (part,)
-        for part in spec.partitions
-    ]
+@dataclasses.dataclass(frozen=True)
+class BlockLayout:
+    """How one whole value is divided among the replicas of a `shard_map`.
 
-
-class Cutter:
-    """For one call of shard_map.
-
-    Inside another map, `fixed` has the coordinates of the enclosing replica and `mesh`
-    is None: whole values are then that replica's own blocks.
+    Blocks are listed in row-major order of `axes`. Inside another map `mesh` is None:
+    the whole is then the enclosing replica's plain array, and the sum if unreduced.
     """
 
-    def __init__(
-        self, grid: Grid, fixed: Mapping[Hashable, int], mesh: Mesh | None
-    ) -> None:
-        self._grid, self._mesh = grid, mesh
-        self._new_axes = [name for name in grid.sizes if name not in fixed]
-        self._positions = {
-            replica: position
-            for replica in range(grid.size)
-            if fixed.items() <= (position := grid.position(replica)).items()
-        }
-        self.replicas = list(self._positions)
+    grid: Grid
+    # The axes that this map makes manual.
+    axes: tuple[Hashable, ...]
+    mesh: Mesh | None
+    spec: PartitionSpec
+    whole: ShapedArray
 
-    def _block_index(self, replica: int, spec: Any) -> tuple[int, ...]:
-        position, sizes = self._positions[replica], self._grid.sizes
-        return tuple(
-            int(
-                np.ravel_multi_index(
-                    [position[a] for a in axes], [sizes[a] for a in axes]
-                )
-            )
-            if axes
-            else 0
-            for axes in _axes_by_dimension(spec)
-        )
+    def split(self, whole: jax.Array) -> list[jax.Array]:
+        return list(_split_p.bind(whole, layout=self))
 
-    def _replica_by_device(self, mesh: Mesh) -> dict[Any, int]:
-        manual = [mesh.axis_names.index(name) for name in self._grid.sizes]
-        shape = tuple(self._grid.sizes.values())
-        return {
-            device: int(np.ravel_multi_index([index[i] for i in manual], shape))
-            for index, device in np.ndenumerate(mesh.devices)
-        }
-
-    def split(self, whole: Any, spec: Any) -> dict[int, Any]:
-        if spec.unreduced:
-            return self._split_unreduced(whole, spec)
-        if self._mesh and not isinstance(whole, jax.core.Tracer):
-            return self._shards(whole, NamedSharding(self._mesh, spec), self._mesh)
-        whole = jnp.asarray(placement.on_one_device(whole))
-        counts = [self._grid.size_along(axes) for axes in _axes_by_dimension(spec)]
-        sizes = [
-            size // count for size, count in zip(whole.shape, counts, strict=False)
-        ]
-        rest = whole.shape[len(sizes) :]
-
-        def block(replica: int) -> Any:
-            starts = [
-                i * n
-                for i, n in zip(self._block_index(replica, spec), sizes, strict=True)
-            ]
-            return lax.dynamic_slice(whole, starts + [0] * len(rest), (*sizes, *rest))
-
-        return {replica: block(replica) for replica in self.replicas}
-
-    def _split_unreduced(self, whole: Any, spec: Any) -> dict[int, Any]:
-        """Only the sum of the parts has a meaning, so one replica gets all of it."""
-        plain = jax.P(*spec.partitions)
-        sharding = NamedSharding(self._mesh_for_unreduced(spec), plain)
-        with (
-            jax.disable_jit(False),
-            jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh),
-        ):
-            total = jax.jit(lambda x: jax.reshard(x, sharding))(whole)
-        return {
-            replica: jnp.zeros_like(block)
-            if any(self._positions[replica][axis] for axis in spec.unreduced)
-            else block
-            for replica, block in self.split(total, plain).items()
-        }
-
-    def _join_unreduced(
-        self, blocks: Mapping[int, Any], spec: Any, aval: Any, name: str
-    ) -> Any:
-        """JAX has no other way to make such an array than a real shard_map."""
-        mesh, axes = self._mesh_for_unreduced(spec), tuple(spec.unreduced)
-        stacked = jax.P(axes, *spec.partitions)
-        parts = self.join(
-            {replica: block[None] for replica, block in blocks.items()},
-            stacked,
-            meshes.retyped(aval, (self._grid.size_along(axes), *aval.shape)),
-            name,
-        )
-        as_unreduced = jax.shard_map(
-            lambda x: lax.pcast(x[0], axes, to="unreduced"),
-            mesh=mesh,
-            in_specs=stacked,
-            out_specs=spec,
-        )
-        with jax.disable_jit(False), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return jax.jit(as_unreduced)(parts)
-
-    def _mesh_for_unreduced(self, spec: Any) -> Mesh:
-        if self._mesh is None or not meshes.is_sum(spec) or self._is_partial():
-            raise NotImplementedError(
-                f"lockstep runs {spec} only for sums, in a shard_map over the whole "
-                "mesh. Use fake_devices alone for this function."
-            )
-        return self._mesh
-
-    def _is_partial(self) -> bool:
-        return len(self._new_axes) < len(self._grid.mesh.axis_names)
-
-    def _shards(
-        self, whole: Any, sharding: NamedSharding, mesh: Mesh
-    ) -> dict[int, Any]:
-        """Reads each device's own copy, so that copies which differ stay different."""
-        if (
-            getattr(whole, "committed", False)
-            and whole.devices() != sharding.device_set
-        ):
-            raise ValueError(
-                f"shard_map got an argument that is committed to {whole.devices()}, "
-                f"which are not the devices of {mesh}. Move it with jax.device_put."
-            )
-        replica_of = self._replica_by_device(mesh)
-        return {
-            replica_of[shard.device]: placement.on_one_device(shard.data)
-            for shard in jax.device_put(whole, sharding).addressable_shards
-        }
-
-    def join(self, blocks: Mapping[int, Any], spec: Any, aval: Any, name: str) -> Any:
-        if spec.unreduced:
-            return self._join_unreduced(blocks, spec, aval, name)
-        copies: dict[tuple[int, ...], list[Any]] = {}
-        for replica, block in blocks.items():
-            copies.setdefault(self._block_index(replica, spec), []).append(block)
-        if self._grid.check_vma:
-            for alike in copies.values():
-                _check_copies_agree(alike, spec, name)
-        traced = any(isinstance(block, jax.core.Tracer) for block in blocks.values())
-        if self._mesh and not traced:
-            whole = self._from_shards(blocks, spec, aval, self._mesh)
-        else:
-            whole = _concatenated({i: self._one_of(c) for i, c in copies.items()})
-        if self._mesh and aval.weak_type:
-            whole = shard_map.as_weak(whole)
-        if self._mesh and (traced or self._is_partial()):
-            # Explicit axes that stayed outside the map are in the type alone.
-            outside = set(self._mesh.explicit_axes) - set(self._new_axes)
-            sharding = NamedSharding(
-                self._mesh, aval.sharding.spec if outside else spec
-            )
-            whole = placement.on_mesh(whole, sharding)
+    def join(self, blocks: Sequence[jax.Array]) -> jax.Array:
+        whole: jax.Array = _join_p.bind(*blocks, layout=self)
         return whole
 
-    def _one_of(self, copies: Sequence[Any]) -> Any:
-        if self._grid.check_vma or len(copies) == 1:
-            return copies[0]
-        # Unchecked, JAX shares the cotangent out among the copies.
-        grid = Grid.of_pmap("copies", len(copies))
-        return as_outputs([Value(stack(copies), True)], grid, [False])[0].array
-
-    def _from_shards(
-        self, blocks: Mapping[int, Any], spec: Any, aval: Any, mesh: Mesh
-    ) -> Any:
-        shards = [
-            jax.device_put(blocks[replica], device)
-            for device, replica in self._replica_by_device(mesh).items()
+    @functools.cached_property
+    def positions(self) -> list[Position]:
+        ranges = [range(self.grid.sizes[axis]) for axis in self.axes]
+        return [
+            dict(zip(self.axes, p, strict=True)) for p in itertools.product(*ranges)
         ]
-        return jax.make_array_from_single_device_arrays(
-            aval.shape, NamedSharding(mesh, spec), shards
+
+    @functools.cached_property
+    def splits(self) -> list[tuple[Hashable, ...]]:
+        """For each dimension, the axes of the map that it is split over."""
+        return placement.axes_by_dimension(self.spec, self.whole.ndim)
+
+    @functools.cached_property
+    def block_shape(self) -> tuple[int, ...]:
+        pairs = zip(self.whole.shape, self.splits, strict=True)
+        return tuple(size // self.grid.size_along(axes) for size, axes in pairs)
+
+    @functools.cached_property
+    def copied_along(self) -> set[Hashable]:
+        """The axes along which `spec` says that the blocks are the same."""
+        return set(self.axes).difference(*self.splits, self.spec.unreduced)
+
+    def start(self, position: Position) -> tuple[int, ...]:
+        """Returns where the block of a replica starts in the whole.
+
+        JAX splits the residuals of an inner map over the outer map's axes as well.
+        """
+        starts = []
+        for size, axes in zip(self.block_shape, self.splits, strict=True):
+            number = 0
+            for axis in axes:
+                number = number * self.grid.sizes[axis] + position.get(axis, 0)
+            starts.append(number * size)
+        return tuple(starts)
+
+    def groups(self, along: Collection[Hashable]) -> list[list[int]]:
+        """Groups the numbers of the blocks whose replicas differ only `along` axes."""
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for number, position in enumerate(self.positions):
+            key = tuple(i for axis, i in position.items() if axis not in along)
+            groups.setdefault(key, []).append(number)
+        return list(groups.values())
+
+    def of_cotangent(self) -> tuple["BlockLayout", set[Hashable]]:
+        """Also returns the axes along which the cotangent is a sum over replicas."""
+        layout = dataclasses.replace(
+            self, spec=self.spec.to_ct_spec(), whole=self.whole.to_ct_aval()
         )
+        # The types of a checked map ensure that each copy of these is the whole sum.
+        complete = layout.spec.reduced if self.grid.check_vma else set()
+        return layout, layout.copied_along - complete
 
 
-def _concatenated(blocks: Mapping[tuple[int, ...], Any], dimension: int = 0) -> Any:
-    if () in blocks:
-        return blocks[()]
-    parts = [
-        _concatenated({index[1:]: blocks[index] for index in indices}, dimension + 1)
-        for _, indices in itertools.groupby(sorted(blocks), key=lambda index: index[0])
-    ]
-    return parts[0] if len(parts) == 1 else lax.concatenate(parts, dimension)
-
-
-def _check_copies_agree(copies: Sequence[Any], spec: Any, name: str) -> None:
+def check_copies_agree(
+    layout: BlockLayout, blocks: Sequence[jax.Array], name: str
+) -> None:
     """A Python branch or `float(x)` hides from JAX's types that a value varies."""
 
-    def contents(copy: Any) -> bytes | None:
+    def contents(copy: jax.Array) -> bytes | None:
         copy = tracing.without_derivatives(copy)
         if isinstance(copy, jax.core.Tracer):
             return None
         return np.asarray(jax.random.key_data(copy) if is_key(copy) else copy).tobytes()
 
-    if len({contents(copy) for copy in copies} - {None}) > 1:
+    for group in layout.groups(layout.copied_along):
+        if len(group) > 1 and len({contents(blocks[i]) for i in group} - {None}) > 1:
+            raise ValueError(
+                f"shard_map: out_specs says {layout.spec} for {name}, but it differs "
+                "between replicas along an axis that the spec does not name, because "
+                "of a Python value or branch. Reduce it, or name the axis in out_specs."
+            )
+
+
+def _sum(terms: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _slice(whole: jax.Array, *, layout: BlockLayout) -> list[jax.Array]:
+    """Only the sum of unreduced parts has a meaning, so one replica gets all of it."""
+    blocks = []
+    for position in layout.positions:
+        block = lax.dynamic_slice(whole, layout.start(position), layout.block_shape)
+        empty = any(position[axis] for axis in layout.spec.unreduced)
+        blocks.append(jnp.zeros_like(block) if empty else block)
+    return blocks
+
+
+def _concatenate(*blocks: jax.Array, layout: BlockLayout) -> jax.Array:
+    whole: jax.Array = zeros(layout.whole)
+    for group in layout.groups(layout.spec.unreduced):
+        position = layout.positions[group[0]]
+        if not any(position[axis] for axis in layout.copied_along):
+            block = _sum([blocks[i] for i in group])
+            whole = lax.dynamic_update_slice(whole, block, layout.start(position))
+    return whole
+
+
+def _devices(layout: BlockLayout, mesh: Mesh) -> dict[jax.Device, tuple[int, Position]]:
+    """Returns for each device the number of its block, and its coordinates."""
+    number_at = {tuple(p.values()): i for i, p in enumerate(layout.positions)}
+    found = {}
+    for index, device in np.ndenumerate(mesh.devices):
+        position = dict(zip(mesh.axis_names, index, strict=True))
+        found[device] = number_at[tuple(position[a] for a in layout.axes)], position
+    return found
+
+
+def _split(whole: jax.Array, *, layout: BlockLayout) -> list[jax.Array]:
+    """Reads each device's own copy, so that copies which differ stay different."""
+    if (mesh := layout.mesh) is None:
+        return _slice(whole, layout=layout)
+    if getattr(whole, "committed", False) and whole.devices() != set(mesh.devices.flat):
         raise ValueError(
-            f"shard_map: out_specs says {spec} for {name}, but it differs between "
-            "replicas along an axis that the spec does not name, because of a Python "
-            "value or branch. Reduce it, or name the axis in out_specs."
+            f"shard_map got an argument that is committed to {whole.devices()}, "
+            f"which are not the devices of {mesh}. Move it with jax.device_put."
         )
+    auto_axes = placement.AutoAxes.left_by(mesh, layout.axes)
+    target = auto_axes.part_of(placement.known_sharding(whole), layout.block_shape)
+    devices, blocks = _devices(layout, mesh), {}
+    spread = shards.resharded(whole, NamedSharding(mesh, layout.spec))
+    for shard in spread.addressable_shards:
+        if (number := devices[shard.device][0]) not in blocks:
+            blocks[number] = placement.moved(shard.data, target, None)
+    return [blocks[number] for number in sorted(blocks)]
+
+
+def _result_spec(layout: BlockLayout, mesh: Mesh, block: jax.Array) -> PartitionSpec:
+    """Returns the spec of a result, in the form that `jit` gives it."""
+    typed, ndim = layout.whole.sharding.spec, layout.whole.ndim
+    auto_axes = placement.AutoAxes.left_by(mesh, layout.axes)
+    auto = auto_axes.part_of(placement.known_sharding(block), block.shape)
+    on_auto_axes = auto or set(mesh.auto_axes) & set().union(*layout.splits)
+    if mesh.explicit_axes and not on_auto_axes:
+        return typed
+    if not (auto or mesh.explicit_axes):
+        return layout.spec
+    sources = layout.spec, typed, auto.spec if auto else jax.P()
+    parts = [
+        tuple(dict.fromkeys(itertools.chain(*axes))) or None
+        for axes in zip(
+            *(placement.axes_by_dimension(spec, ndim) for spec in sources), strict=True
+        )
+    ]
+    while parts and parts[-1] is None:
+        parts.pop()
+    return typed.update(partitions=parts)
+
+
+def _join(*blocks: jax.Array, layout: BlockLayout) -> jax.Array:
+    if (mesh := layout.mesh) is None:
+        return _concatenate(*blocks, layout=layout)
+    spec = _result_spec(layout, mesh, blocks[0])
+    where = NamedSharding(mesh, jax.P(*spec.partitions))
+    shape = where.shard_shape(layout.whole.shape)
+    indices = where.devices_indices_map(layout.whole.shape)
+    plain = [placement.for_replicas(jnp.asarray(block)) for block in blocks]
+    pieces = {}
+    for device, (number, position) in _devices(layout, mesh).items():
+        piece = plain[number]
+        if piece.shape != shape:  # Axes that are not manual split it further.
+            pairs = zip(indices[device], layout.start(position), strict=True)
+            starts = [(index.start or 0) - start for index, start in pairs]
+            piece = lax.dynamic_slice(piece, starts, shape)
+        if any(position[axis] for axis in spec.unreduced.difference(layout.axes)):
+            piece = jnp.zeros_like(piece)
+        pieces[device] = piece
+    return shards.assembled(layout.whole, NamedSharding(mesh, spec), pieces)
+
+
+def _split_transpose(
+    cotangents: Sequence[jax.Array | ad.Zero], _: object, *, layout: BlockLayout
+) -> list[jax.Array | None]:
+    layout, summed = layout.of_cotangent()
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None]
+    blocks = {}
+    with meshes.no_mesh():
+        for group in layout.groups(summed):
+            terms = [x for i in group if not isinstance(x := cotangents[i], ad.Zero)]
+            terms = terms or [jnp.zeros(layout.block_shape, layout.whole.dtype)]
+            blocks.update(dict.fromkeys(group, _sum(terms)))
+        return [layout.join([blocks[number] for number in sorted(blocks)])]
+
+
+def _join_transpose(
+    cotangent: jax.Array | ad.Zero, *blocks: object, layout: BlockLayout
+) -> list[jax.Array | None]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(blocks)
+    layout, summed = layout.of_cotangent()
+    copies = layout.grid.size_along(list(summed))
+    results: list[jax.Array | None] = []
+    with meshes.no_mesh():
+        parts = layout.split(cotangent)
+        for block, part, position in zip(blocks, parts, layout.positions, strict=True):
+            if not ad.is_undefined_primal(block):
+                results.append(None)
+            elif layout.grid.check_vma:  # The first copy stands for all.
+                results.append(None if any(position[a] for a in summed) else part)
+            else:  # Unchecked, JAX shares the cotangent out among the copies.
+                results.append(part / copies if copies > 1 else part)
+    return results
+
+
+def _batched(layout: BlockLayout, size: int) -> BlockLayout:
+    return dataclasses.replace(
+        layout,
+        spec=layout.spec.update(partitions=(None, *layout.spec.partitions)),
+        whole=core.unmapped_aval(size, 0, layout.whole),
+    )
+
+
+def _split_batch(
+    args: Sequence[jax.Array], dims: Sequence[int], *, layout: BlockLayout
+) -> tuple[list[jax.Array], list[int]]:
+    whole = jnp.moveaxis(args[0], dims[0], 0)
+    return _batched(layout, len(whole)).split(whole), [0] * len(layout.positions)
+
+
+def _join_batch(
+    args: Sequence[jax.Array], dims: Sequence[int | None], *, layout: BlockLayout
+) -> tuple[jax.Array, int]:
+    pairs = list(zip(args, dims, strict=True))
+    size = next(arg.shape[dim] for arg, dim in pairs if dim is not None)
+    blocks = [batching.bdim_at_front(arg, dim, size) for arg, dim in pairs]
+    return _batched(layout, size).join(blocks), 0
+
+
+def _block_avals(_: object, *, layout: BlockLayout) -> list[ShapedArray]:
+    with meshes.no_mesh():
+        return [meshes.retyped(layout.whole, layout.block_shape)] * len(
+            layout.positions
+        )
+
+
+def _whole_aval(*_: object, layout: BlockLayout) -> object:
+    if layout.mesh is None:
+        return meshes.retyped(layout.whole, layout.whole.shape)
+    return layout.whole
+
+
+def _lowering(
+    function: Callable[..., object], *, multiple_results: bool
+) -> Callable[..., object]:
+    """For a function from `jax.vjp` or `jax.linearize` that is compiled afterwards."""
+
+    def lower(
+        context: LoweringRuleContext, *operands: object, layout: BlockLayout
+    ) -> object:
+        if layout.mesh and layout.spec.unreduced:
+            raise NotImplementedError(
+                f"The derivative of a shard_map with {layout.spec} was taken under "
+                "lockstep, and cannot be compiled. Call it without jit."
+            )
+        with meshes.no_mesh():
+            plain = [meshes.retyped(aval, aval.shape) for aval in context.avals_in]
+            rule = mlir.lower_fun(function, multiple_results=multiple_results)
+            return rule(context.replace(avals_in=plain), *operands, layout=layout)
+
+    return lower
+
+
+def _join_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, layout: BlockLayout
+) -> tuple[jax.Array, jax.Array]:
+    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
+    return layout.join(primals), layout.join(tangents)
+
+
+def _split_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, layout: BlockLayout
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    return layout.split(*primals), layout.split(*tangents)
+
+
+_split_p = core.Primitive("lockstep_split")
+_split_p.multiple_results = True
+_split_p.def_impl(_split)
+_split_p.def_abstract_eval(_block_avals)
+ad.primitive_jvps[_split_p] = _split_jvp
+ad.primitive_transposes[_split_p] = _split_transpose
+batching.primitive_batchers[_split_p] = _split_batch
+mlir.register_lowering(_split_p, _lowering(_slice, multiple_results=True))
+
+_join_p = core.Primitive("lockstep_join")
+_join_p.def_impl(_join)
+_join_p.def_abstract_eval(_whole_aval)
+ad.primitive_jvps[_join_p] = _join_jvp
+ad.primitive_transposes[_join_p] = _join_transpose
+batching.primitive_batchers[_join_p] = _join_batch
+mlir.register_lowering(_join_p, _lowering(_concatenate, multiple_results=False))

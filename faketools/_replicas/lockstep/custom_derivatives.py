@@ -1,208 +1,236 @@
-"""Functions with their own rules, such as `custom_vjp`, in a lock-step replica.
+"""Functions with rules of their own, such as `custom_vjp`, in a replica.
 
-With no differentiation around the map their rules are never needed. With one, the
-backward rule runs long after the replicas have ended, so it cannot wait for anyone.
-A function whose rules involve other replicas therefore runs for all of them at once,
-as a program of the vmap engine.
+With no differentiation around the map their rules are never needed, and the replica
+steps into the function. With one, the function is handed to it together with its rule.
+The backward rule runs long after the replicas have ended, so it cannot wait for them:
+a function whose rules involve other replicas runs for all at once, in `traced_calls`.
 """
 
+import functools
 import itertools
-import re
-import zlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from faketools._jax import jaxprs, meshes, tracing
-from faketools._jax.extend import core, source_info_util
-from faketools._replicas.core import collectives
+from faketools._jax.extend import core
+from faketools._jax.tracing import Differentiation
+from faketools._jax.types import Aval, Jaxpr
 from faketools._replicas.core.errors import NEEDS_A_VALUE
-from faketools._replicas.core.grid import Grid
-from faketools._replicas.core.value import Value, stack, unstack
-from faketools._replicas.lockstep.scheduler import PendingCollective
-from faketools._replicas.stacked.interpreter import Interpreter
-from faketools._replicas.stacked.program import Program
+from faketools._replicas.lockstep import traced_calls
+from faketools._replicas.lockstep.replica import Arrays
+from faketools._replicas.lockstep.tracer import LockstepTracer, ReplicaTrace
 
-if TYPE_CHECKING:
-    from faketools._replicas.lockstep.trace import LockstepTrace
+_Result = TypeVar("_Result")
+Function = Callable[..., Arrays]
 
 
-def in_lockstep(
-    trace: "LockstepTrace",
-    primitive: Any,
-    functions: tuple[Any, ...],
-    args: Sequence[Any],
-    params: Any,
-) -> list[Any]:
-    if not tracing.is_differentiating(trace.parent_trace):
-        return list(trace.process_call(primitive, functions[0], args, params))
-
-    def call(*operands: Any) -> list[Any]:
-        return list(primitive.bind(*operands, subfuns=functions, **params))
-
-    values = [trace.value_of(arg) for arg in args]
-    wanted = [_may_have_derivative(value) for value in values]
-    if not any(wanted):
-        return list(trace.process_call(primitive, functions[0], args, params))
-    avals = [jax.typeof(arg) for arg in args]
-    grid, reverse = trace.replica.grid, primitive.name == "custom_vjp_call"
-    try:
-        with core.set_current_trace(trace):
-            jaxpr, captured = jaxprs.trace(call, avals)
-            rules, also_captured = _trace_rules(jaxpr, len(captured), wanted, reverse)
-    except NEEDS_A_VALUE:  # It branches on a value, which only a plain call can do.
-        out_avals = None
-    else:
-        out_avals = jaxpr.out_avals
-        # A rule sees the sum over all replicas of an invariant value's cotangent.
-        sums = reverse and any(
-            map(grid.invariant_axes, itertools.compress(avals, wanted))
-        )
-        closes_over = any(
-            isinstance(x, jax.core.Tracer) for x in (*captured, *also_captured)
-        )
-        if sums or closes_over or _uses_axes(rules, grid):
-            values = [*map(trace.value_of, captured), *values]
-            results = _together(trace, primitive.name, jaxpr, rules, values)
-            jaxprs.keep_one_output_type(functions)
-            return list(map(trace.tracer, out_avals, results))
-    jaxprs.forget_output_types(functions)
-    # The axes stay bound, in case the function asks for their size.
-    with core.set_current_trace(trace.parent_trace), meshes.no_mesh():
-        results = call(*values)
-    if out_avals is None:
-        out_avals = [
-            meshes.varying_like(result, avals, grid.mesh) for result in results
-        ]
-    return list(map(trace.tracer, out_avals, results))
-
-
-def outside_needs_rule(trace: "LockstepTrace", name: str, args: Sequence[Any]) -> bool:
-    """Whether running this primitive's jaxpr would hide its rule from the outside."""
-    if name == "custom_vmap_call":
-        return any(tracing.is_batched(trace.value_of(arg)) for arg in args)
-    return (
-        name in ("custom_linear_solve", "linear_call")
-        and tracing.is_differentiating(trace.parent_trace)
-        and any(_may_have_derivative(trace.value_of(arg)) for arg in args)
+def rule_is_needed(trace: ReplicaTrace, args: Sequence[object]) -> bool:
+    """Whether a transformation around the map may differentiate one of `args`."""
+    return tracing.is_differentiating(trace.parent_trace) and any(
+        map(_may_have_derivative, args)
     )
 
 
-def with_own_rule(
-    trace: "LockstepTrace", primitive: Any, args: Sequence[Any], params: Any
-) -> list[Any]:
-    grid, values = trace.replica.grid, [trace.value_of(arg) for arg in args]
-    with core.set_current_trace(trace):
-        jaxpr, _ = jaxprs.trace(
-            lambda *operands: primitive.bind(*operands, **params),
-            [jax.typeof(arg) for arg in args],
-        )
-    if primitive.name == "custom_linear_solve" and not _uses_axes(jaxpr, grid):
-        results = trace.outside.call(_solve_alone, grid, params, values)
-    else:
-        results = _together(trace, primitive.name, jaxpr, jaxpr, values)
-    return list(map(trace.tracer, jaxpr.out_avals, results))
-
-
-def _solve_alone(grid: Grid, params: Any, values: list[Any]) -> list[Any]:
-    """Makes the same `custom_linear_solve` again, without the map's types."""
-    remaining, parts = iter(values), params["jaxprs"]
-    interpreter = Interpreter(grid, jax.default_backend())
-
-    def function_of(jaxpr: jaxprs.Jaxpr, count: int) -> Any:
-        constants = list(itertools.islice(remaining, count))
-        return lambda x: [
-            y.array for y in interpreter.run(jaxpr, list(map(Value, constants + x)))
-        ]
-
-    matvec, _, solve, transposed = map(function_of, parts, params["const_lengths"])
-    b = list(remaining)
-
-    def solver(function: Any) -> Any:
-        def solve_with_aux(_: Any, x: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = function(x)
-            return results[: len(b)], results[len(b) :]
-
-        return solve_with_aux
-
-    x, aux = jax.lax.custom_linear_solve(
-        matvec,
-        b,
-        solver(solve),
-        solver(transposed) if parts.transpose_solve else None,
-        has_aux=True,
-    )
-    return [*x, *aux]
-
-
-def _is_inexact(x: Any) -> bool:
+def _is_inexact(x: jax.Array | jax.core.ShapedArray) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _may_have_derivative(value: Any) -> bool:
+def _may_have_derivative(arg: object) -> bool:
+    value = arg.val if isinstance(arg, LockstepTracer) else arg
     return isinstance(value, jax.core.Tracer) and _is_inexact(value)
 
 
-def _trace_rules(
-    jaxpr: jaxprs.Jaxpr, n_captured: int, wanted: list[bool], reverse: bool
-) -> tuple[jaxprs.Jaxpr, list[Any]]:
-    positions = [n_captured + i for i, is_wanted in enumerate(wanted) if is_wanted]
-
-    def differentiate(*operands: Any) -> list[Any]:
-        def function(*varied: Any) -> list[Any]:
-            args = {
-                **dict(enumerate(operands)),
-                **dict(zip(positions, varied, strict=True)),
-            }
-            return list(filter(_is_inexact, jaxprs.evaluate(jaxpr, *args.values())))
-
-        point = [operands[i] for i in positions]
-        if not reverse:
-            return jax.tree.leaves(jax.jvp(function, point, point))
-        results, pull_back = jax.vjp(function, *point)
-        return [*results, *pull_back(results)]
-
-    return jaxprs.trace(differentiate, jaxpr.in_avals)
-
-
-def _uses_axes(jaxpr: jaxprs.Jaxpr, grid: Grid) -> bool:
-    return any(
-        grid.own(collectives.axis_names(equation.params))
-        for equation in jaxprs.equations(jaxpr)
-        if equation.primitive.name not in meshes.CASTS
-    )
-
-
-def _together(
-    trace: "LockstepTrace",
+def with_rule(
+    trace: ReplicaTrace,
     name: str,
-    jaxpr: jaxprs.Jaxpr,
-    rules: jaxprs.Jaxpr,
-    values: list[Any],
-) -> Any:
-    grid = trace.replica.grid
-    program = Program(
-        jaxpr, grid, (True,) * len(values), (True,) * len(jaxpr.out_avals)
-    )
+    function: Function,
+    args: Arrays,
+    mode: Differentiation,
+    parts: Sequence[object] = (),
+) -> Arrays:
+    """Calls `function` so that a differentiation around the map uses its own rule.
 
-    def compute(operands: list[list[Any]]) -> list[Any]:
-        with meshes.no_mesh():
-            results = program(*map(stack, zip(*operands, strict=True)))
-            return list(zip(*map(unstack, results), strict=True))
-
-    # One replica's jaxpr serves all, so their Python constants must be the same too.
-    text = re.sub("0x[0-9a-f]+", "", str(rules))
-    kind = name.removesuffix("_call")
-    return trace.replica.meet(
-        PendingCollective(
-            axes=tuple(grid.sizes),
-            members=tuple(range(grid.size)),
-            signature=text,
-            description=lambda: f"{kind} function {zlib.crc32(text.encode()):08x}",
-            source=source_info_util.current(),
-            value=values,
-            compute=compute,
+    `parts` are the functions of a `custom_jvp` or `custom_vjp` call. They record the
+    types of their results, which JAX then expects from exactly one of them.
+    """
+    grid, avals = trace.replica.grid, list(map(jax.typeof, args))
+    wanted = list(map(_may_have_derivative, args))
+    try:
+        with core.set_current_trace(trace):
+            jaxpr, captured = jaxprs.trace(function, avals)
+            rules, also = _trace_rules(jaxpr, [False] * len(captured) + wanted, mode)
+    except NEEDS_A_VALUE:  # It branches on a value, which only a plain call can do.
+        pass
+    else:
+        # A backward rule gets the sum over replicas of an invariant value's cotangent.
+        sums = mode is Differentiation.REVERSE and any(
+            map(grid.invariant_axes, itertools.compress(avals, wanted))
         )
-    )
+        needs_all = sums or traced_calls.communicates(rules, grid)
+        closes_over = any(isinstance(x, jax.core.Tracer) for x in (*captured, *also))
+        if needs_all or closes_over:
+            results = traced_calls.run(
+                trace, name, jaxpr, [*captured, *args], rules, needs_all=needs_all
+            )
+            if parts:
+                jaxprs.keep_one_output_type(parts)
+            return results
+
+    def afresh(*operands: jax.Array) -> Arrays:
+        jaxprs.forget_output_types(parts)
+        return function(*operands)
+
+    call = _LocalCall(trace, afresh, avals, wanted)
+    outer = call.reverse() if mode is Differentiation.REVERSE else call.forward()
+    values = trace.outside.call(outer, *(trace.stage_value(arg).val for arg in args))
+    return list(map(trace.tracer, call.out_avals, values))
+
+
+def _varying_only(
+    function: Function, args: Arrays, wanted: Sequence[bool]
+) -> Callable[..., tuple[Arrays, Arrays]]:
+    """Returns a function of the `wanted` arguments: (inexact results, all results)."""
+
+    def of_wanted(*varied: jax.Array) -> tuple[Arrays, Arrays]:
+        given = iter(varied)
+        pairs = zip(args, wanted, strict=True)
+        results = function(*(next(given) if is_varied else x for x, is_varied in pairs))
+        return list(filter(_is_inexact, results)), list(results)
+
+    return of_wanted
+
+
+def _trace_rules(
+    jaxpr: Jaxpr, wanted: Sequence[bool], mode: Differentiation
+) -> tuple[Jaxpr, Sequence[object]]:
+    """Returns a jaxpr with all that a derivative would run, and what it closes over."""
+
+    def differentiate(*operands: jax.Array) -> Arrays:
+        args, cotangents = operands[: len(wanted)], operands[len(wanted) :]
+        evaluate = functools.partial(jaxprs.evaluate, jaxpr)
+        function = _varying_only(evaluate, args, wanted)
+        point = list(itertools.compress(args, wanted))
+        if mode is Differentiation.FORWARD:
+            return jax.tree.leaves(jax.jvp(function, point, point, has_aux=True))
+        results, pull_back, _ = jax.vjp(function, *point, has_aux=True)
+        return [*results, *pull_back(list(cotangents))]
+
+    seeds = [aval.to_ct_aval() for aval in jaxpr.out_avals if _is_inexact(aval)]
+    return jaxprs.trace(differentiate, [*jaxpr.in_avals, *seeds])
+
+
+class _LocalCall:
+    """Turns a function of one replica's typed values into one of plain arrays.
+
+    The function and its rules still see the types and axes of the map, whenever they
+    are run. They cannot communicate.
+    """
+
+    def __init__(
+        self,
+        trace: ReplicaTrace,
+        function: Function,
+        avals: Sequence[Aval],
+        wanted: Sequence[bool],
+    ) -> None:
+        self._trace, self._function = trace, function
+        self._avals, self._wanted = avals, wanted
+        self.out_avals: list[Aval] = []
+
+    def _in_replica(
+        self,
+        body: Callable[[ReplicaTrace, Arrays], _Result],
+        avals: Sequence[Aval],
+        values: Arrays,
+    ) -> _Result:
+        replica, auto_axes = self._trace.replica, self._trace.auto_axes
+        trace = type(self._trace)(meshes.Outside(), replica, auto_axes, alone=True)
+        with meshes.no_mesh(), trace.entered():
+            return body(trace, list(map(trace.tracer, avals, values)))
+
+    def _results(self, trace: ReplicaTrace, results: Arrays) -> list[jax.Array]:
+        tracers = list(map(trace.stage_value, results))
+        self.out_avals = [tracer.aval for tracer in tracers]
+        return [tracer.val for tracer in tracers]
+
+    def _plain(self, *values: jax.Array) -> list[jax.Array]:
+        return self._in_replica(
+            lambda trace, args: self._results(trace, self._function(*args)),
+            self._avals,
+            values,
+        )
+
+    def forward(self) -> Function:
+        count, wanted = len(self._avals), self._wanted
+
+        def push(trace: ReplicaTrace, operands: Arrays) -> tuple[Arrays, list[object]]:
+            args = operands[:count]
+            _, tangents, results = jax.jvp(
+                _varying_only(self._function, args, wanted),
+                list(itertools.compress(args, wanted)),
+                operands[count:],
+                has_aux=True,
+            )
+            remaining = (trace.stage_value(tangent).val for tangent in tangents)
+            return self._results(trace, results), [
+                next(remaining) if _is_inexact(y) else np.zeros(y.shape, jax.float0)
+                for y in results
+            ]
+
+        def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, list[object]]:
+            avals = [*self._avals, *itertools.compress(self._avals, wanted)]
+            values = [*primals, *itertools.compress(tangents, wanted)]
+            return self._in_replica(push, avals, values)
+
+        outer = jax.custom_jvp(lambda *values: self._plain(*values))
+        outer.defjvp(rule)
+        return outer
+
+    def reverse(self) -> Function:
+        def forward(trace: ReplicaTrace, args: Arrays) -> tuple[Arrays, object]:
+            _, pull_back, results = jax.vjp(
+                _varying_only(self._function, args, self._wanted),
+                *itertools.compress(args, self._wanted),
+                has_aux=True,
+            )
+            leaves, tree = jax.tree.flatten(pull_back)
+            # Of a value, only the type is kept here; JAX keeps the value itself.
+            values = [x.val for x in leaves if isinstance(x, LockstepTracer)]
+            rest = [x.aval if isinstance(x, LockstepTracer) else x for x in leaves]
+            backward = functools.partial(self._backward, tree, rest)
+            return self._results(trace, results), jax.tree_util.Partial(
+                backward, values
+            )
+
+        outer = jax.custom_vjp(lambda *values: self._plain(*values))
+        outer.defvjp(
+            lambda *values: self._in_replica(forward, self._avals, values),
+            lambda backward, cotangents: backward(cotangents),
+        )
+        return outer
+
+    def _backward(
+        self,
+        tree: jax.tree_util.PyTreeDef,
+        leaves: Sequence[object],
+        residuals: Arrays,
+        cotangents: Arrays,
+    ) -> tuple[jax.Array | None, ...]:
+        def pull(trace: ReplicaTrace, operands: Arrays) -> tuple[jax.Array | None, ...]:
+            given = iter(operands)
+            pull_back = tree.unflatten(
+                next(given) if isinstance(leaf, jax.core.AbstractValue) else leaf
+                for leaf in leaves
+            )
+            results = (trace.stage_value(x).val for x in pull_back(list(given)))
+            return tuple(next(results) if wanted else None for wanted in self._wanted)
+
+        seeded = list(map(_is_inexact, self.out_avals))
+        avals = [leaf for leaf in leaves if isinstance(leaf, jax.core.AbstractValue)]
+        avals += [y.to_ct_aval() for y in itertools.compress(self.out_avals, seeded)]
+        values = [*residuals, *itertools.compress(cotangents, seeded)]
+        return self._in_replica(pull, avals, values)

@@ -1,19 +1,17 @@
-"""Words the errors for replicas that disagree."""
+"""The text of the errors for replicas that disagree."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs
 from faketools._jax.patches import shard_map
+from faketools._jax.types import SourceInfo
 from faketools._replicas.core.errors import MISMATCH_ADVICE
 from faketools._replicas.core.grid import Grid
+from faketools._replicas.lockstep.replica import Replica
 from faketools._util.frames import frame_text
-
-if TYPE_CHECKING:
-    from faketools._replicas.lockstep.scheduler import Replica
 
 MAX_SHOWN = 8
 _GRADIENT_ADVICE = (
@@ -29,33 +27,40 @@ def coordinates(grid: Grid, replica: int) -> str:
 
 
 def disagreement(
-    first: "Replica", members: Sequence["Replica | None"]
+    first: Replica, members: Sequence[Replica | None]
 ) -> CollectiveMismatchError:
     """`first` waits at a collective for `members`, who will not all come."""
-    assert first.meeting
+    assert first.pending
     rows, advice = [], MISMATCH_ADVICE
-    for index, member in zip(first.meeting.members, members, strict=True):
+    for index, member in zip(first.pending.members, members, strict=True):
         if member is None or member.children:
             rows.append((index, "is in another shard_map", ""))
-        elif meeting := member.meeting:
-            what = meeting.description()
-            if meeting.axes != first.meeting.axes:
-                what += f" over {_axes(meeting.axes)}"
-            if shard_map.marked_origin(meeting.source):
+        elif call := member.pending:
+            what = call.description()
+            if call.axes != first.pending.axes:
+                what += f" over {_axes(call.axes)}"
+            if shard_map.marked_origin(call.source):
                 advice = _GRADIENT_ADVICE
-            rows.append((index, what, jaxprs.source_line(meeting.source)))
+            rows.append((index, what, jaxprs.source_line(call.source)))
         elif member.done:
             rows.append((index, "returned", _last_line(member)))
         else:
             rows.append((index, "is at another collective", _last_line(member)))
     return CollectiveMismatchError(
-        f"replicas disagree on collective {first.meetings_held + 1} over "
-        f"{_axes(first.meeting.axes)}\n{_table(first.grid, rows)}\n{advice}"
+        f"replicas disagree on collective {first.collectives_done + 1} over "
+        f"{_axes(first.pending.axes)}\n{_table(first.grid, rows)}\n{advice}"
+    )
+
+
+def never_received(source: SourceInfo) -> CollectiveMismatchError:
+    return CollectiveMismatchError(
+        f"psend at {jaxprs.source_line(source)} sent a value that no replica received. "
+        "On real devices this would hang. Call precv with the same axis and perm."
     )
 
 
 def different_outputs(
-    what: str, replicas: Sequence["Replica"], descriptions: Sequence[str]
+    what: str, replicas: Sequence[Replica], descriptions: Sequence[str]
 ) -> CollectiveMismatchError:
     rows = [
         (replica.index, f"returned {description}", _last_line(replica))
@@ -72,7 +77,7 @@ def _axes(axes: Sequence[object]) -> str:
     return f"axis {axes[0]!r}" if len(axes) == 1 else f"axes {tuple(axes)!r}"
 
 
-def _last_line(replica: "Replica") -> str:
+def _last_line(replica: Replica) -> str:
     if (frame := replica.user_frame) is None:
         return ""
     return frame_text(frame)
@@ -82,7 +87,7 @@ def _table(grid: Grid, rows: Iterable[tuple[int, str, str]]) -> str:
     alike = defaultdict(list)
     for index, what, where in sorted(rows):
         alike[what, where.removeprefix(os.getcwd() + os.sep)].append(index)
-    lines = [(_who(grid, indices), *deed) for deed, indices in alike.items()]
+    lines = [(names_of(grid, indices), *event) for event, indices in alike.items()]
     shown = lines[:MAX_SHOWN]
     who_width, what_width = (max(len(line[i]) for line in shown) for i in (0, 1))
     text = [
@@ -94,7 +99,7 @@ def _table(grid: Grid, rows: Iterable[tuple[int, str, str]]) -> str:
     return "\n".join(text)
 
 
-def _who(grid: Grid, indices: Sequence[int]) -> str:
+def names_of(grid: Grid, indices: Sequence[int]) -> str:
     names = [
         str(index) if len(grid.sizes) == 1 else f"({coordinates(grid, index)})"
         for index in indices[:MAX_SHOWN]

@@ -1,73 +1,99 @@
-"""What lock-step replicas do together. The maths is in `collectives.py`."""
+"""The collectives of lockstep's replicas. What they compute is in `core`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.core import ShapedArray
 
+from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import source_info_util
 from faketools._jax.patches import shard_map
 from faketools._replicas.core import collectives
+from faketools._replicas.core.collectives import CollectiveRule, Params
 from faketools._replicas.core.grid import Grid, Groups
-from faketools._replicas.core.value import stack, unstack
-from faketools._replicas.lockstep.scheduler import (
-    ALONE,
+from faketools._replicas.core.value import stack, zeros
+from faketools._replicas.lockstep import error_text, placement
+from faketools._replicas.lockstep.replica import (
+    Arrays,
     PendingCollective,
     Replica,
     current_replica,
 )
+from faketools._replicas.lockstep.traced_calls import wait_for
+from faketools._replicas.lockstep.tracer import ReplicaTrace
 from faketools._replicas.stacked.program import Program
+from faketools._util.prng_keys import is_key
 
-# The one axis of a group that has met, whatever axes and groups brought it together.
+# The one axis of a group, whatever axes and `axis_index_groups` it was formed by.
 _GROUP = "faketools_group"
 
 
-class _Constant(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Constant:
     """An operand of psum that JAX would not have sent to the collective."""
 
-    value: Any
+    value: jax.typing.ArrayLike
 
 
-def collective(replica: Replica, name: str, params: Any, aval: Any, value: Any) -> Any:
-    """Waits for the rest of the group, and returns this replica's result."""
-    return replica.meet(_meeting(replica, name, params, aval, value))
+def collective(
+    trace: ReplicaTrace,
+    name: str,
+    params: Params,
+    avals: Sequence[ShapedArray],
+    values: Arrays,
+) -> Arrays:
+    """Waits for the rest of the group, and returns this replica's results."""
+    if name == "psend":
+        return [_send(trace, params, values[0])]
+    if name == "precv":
+        return [_receive(trace, params)]
+    results = wait_for(trace, _pending(trace.replica, name, params, avals, values))
+    assert results
+    return results
 
 
-def _options(params: Any, grid: Grid) -> tuple[tuple[str, Any], ...]:
-    """Returns `params` for the same collective among one group alone."""
+def _options(rule: CollectiveRule, params: Params, grid: Grid) -> Params:
+    """Returns `params` for the rule's plain primitive, among one group alone."""
     key = "axes" if "axes" in params else "axis_name"
     axes = params[key] if isinstance(params[key], tuple | list) else (params[key],)
     others = tuple(axis for axis in axes if axis not in grid.sizes)
     options = {**params, key: (*others, _GROUP)}
-    if "perm" not in params:
+    if not rule.primitive.startswith(("ppermute", "pbroadcast")):
         options["axis_index_groups"] = None
-    return tuple(options.items())
+    return options
 
 
 @tracing.cached_per_settings
 def _group_program(
-    rule: collectives.CollectiveRule,
-    options: tuple[tuple[str, Any], ...],
-    aval: Any,
+    rule: CollectiveRule,
+    options: tuple[tuple[str, object], ...],
+    avals: tuple[ShapedArray, ...],
     size: int,
 ) -> Program:
     grid, primitive = Grid.of_pmap(_GROUP, size), shard_map.collective(rule.primitive)
     with grid.inside():
         jaxpr, _ = jaxprs.trace(
-            lambda x: [primitive.bind(x, **dict(options))],
-            [meshes.retyped(aval, aval.shape, grid.mesh)],
+            lambda *operands: [primitive.bind(*operands, **dict(options))],
+            [meshes.retyped(aval, aval.shape, grid.mesh) for aval in avals],
         )
-    return Program(jaxpr, grid, (True,), (True,))
+    return Program(jaxpr, grid, (True,) * len(avals), (True,))
 
 
-def _meeting(
-    replica: Replica, name: str, params: Any, aval: Any, value: Any
+def _pending(
+    replica: Replica,
+    name: str,
+    params: Params,
+    avals: Sequence[ShapedArray],
+    values: Arrays,
 ) -> PendingCollective:
-    rule = collectives.find(name, [aval], params)
-    axes = replica.grid.own(collectives.axis_names(params))
+    rule, grid = collectives.find(name, avals, params), replica.grid
+    axes = grid.own(collectives.axis_names(params))
     details = tuple(
         (key, param)
         for key, param in sorted(params.items())
@@ -76,42 +102,83 @@ def _meeting(
     local = tuple(axis for axis in params.get("axes", ()) if axis not in axes)
     x64 = jax.config.jax_enable_x64
     source = source_info_util.current()
-    origin = shard_map.marked_origin(source) if replica.grid.check_vma else None
+    origin = shard_map.marked_origin(source) if grid.check_vma else None
+    members = _members(grid, name, axes, params.get("axis_index_groups"))[replica.index]
 
-    def compute(operands: list[Any]) -> Sequence[Any]:
-        values = [x.value if type(x) is _Constant else x for x in operands]
-        if all(
-            type(x) is _Constant and np.array_equal(x.value, values[0])
-            for x in operands
-        ):
-            return [ALONE] * len(values)
+    def compute(operands: list[Arrays]) -> Sequence[Arrays] | None:
+        firsts: list[object] = [own[0] for own in operands]
+        if constants := [x.value for x in firsts if isinstance(x, _Constant)]:
+            if len(constants) == len(firsts) and all(
+                np.array_equal(constant, constants[0]) for constant in constants
+            ):
+                return None
+            operands = [[x.value if type(x) is _Constant else x] for x in firsts]  # type: ignore[list-item]
         # This is the caller's thread, so a `grad` or `vmap` around the map sees it.
         with meshes.no_mesh(), jax.enable_x64(x64):
+            if rule.check:
+                _check_operands(rule, params, operands, grid, members)
             program = _group_program(
                 rule,
-                _options(params, replica.grid),
-                meshes.retyped(aval, aval.shape),
-                len(values),
+                tuple(_options(rule, params, grid).items()),
+                tuple(meshes.retyped(aval, aval.shape) for aval in avals),
+                len(members),
             )
-            (results,) = program(stack(values))
-            return [results[0]] * len(values) if rule.common else unstack(results)
+            (results,) = program(*map(placement.stack, zip(*operands, strict=True)))
+            if rule.common:
+                return [[results[0]]] * len(members)
+            return [[result] for result in placement.unstack(results)]
 
     def description() -> str:
         options = "".join(f" {key}={_shortened(param)}" for key, param in details)
-        shape = jax.core.ShapedArray(aval.shape, aval.dtype).str_short(True)
         public_name = rule.primitive.replace("reduce_scatter", "psum_scatter")
         purpose = f" for the gradient of value {origin}" if origin else ""
-        return f"{public_name} {shape}{options}{purpose}"
+        return f"{public_name} {', '.join(map(_short, avals))}{options}{purpose}"
 
-    within = params.get("axis_index_groups")
-    members = _members(replica.grid, name, axes, within)[replica.index]
-    signature = rule.primitive, aval.shape, aval.dtype, details, local, origin
+    kinds = tuple((aval.shape, aval.dtype) for aval in avals)
+    signature = rule.primitive, kinds, details, local, origin
     return PendingCollective(
-        axes, members, signature, description, source, value, compute
+        axes, members, signature, description, source, values, compute
     )
 
 
-def _shortened(param: Any) -> str:
+def _check_operands(
+    rule: CollectiveRule,
+    params: Params,
+    operands: Sequence[Arrays],
+    grid: Grid,
+    members: Sequence[int],
+) -> None:
+    """Raises at once what the compiled collective would raise when it is read."""
+    assert rule.check
+    known = [list(map(tracing.without_derivatives, own)) for own in operands]
+    if any(isinstance(x, jax.core.Tracer) for own in known for x in own):
+        return
+    with tracing.outside_traces(), jax.disable_jit(False):
+        columns = map(stack, zip(*known, strict=True))
+        plain = [jax.random.key_data(x) if is_key(x) else x for x in columns]
+        found = np.asarray(_compiled(rule.check, tuple(params.items()))(*plain))
+    if len(failed := np.flatnonzero(found[:, 0])):
+        # The earlier problems of the list can be the cause of the later ones.
+        member = min(failed, key=lambda i: found[i, 0])
+        problem, *quoted = found[member]
+        raise CollectiveMismatchError(
+            f"{rule.primitive}: {error_text.names_of(grid, [members[member]])} "
+            f"{rule.problems[problem - 1].format(*quoted)}."
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(
+    check: collectives.Rule, params: tuple[tuple[str, object], ...]
+) -> collectives.Rule:
+    return jax.jit(functools.partial(check, **dict(params)))
+
+
+def _short(value: jax.Array | ShapedArray) -> str:
+    return str(ShapedArray(value.shape, value.dtype).str_short(True))
+
+
+def _shortened(param: object) -> str:
     text = str(param)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -124,9 +191,71 @@ def _members(
     return {member: group for group in groups for member in group}
 
 
+def _routes(replica: Replica, name: str, params: Params) -> dict[int, int]:
+    """Returns the receiver of each sender in the replica's group."""
+    axes = replica.grid.own(collectives.axis_names(params))
+    group, perm = (
+        _members(replica.grid, name, axes, None)[replica.index],
+        params["perm"],
+    )
+    if any(not -len(group) <= i < len(group) for pair in perm for i in pair):
+        raise IndexError(
+            f"{name}: there are only {len(group)} replicas, but got {perm}."
+        )
+    routes = {group[sender]: group[receiver] for sender, receiver in perm}
+    if len(set(routes.values())) < len(perm):
+        raise ValueError(f"{name}: a replica sends or receives twice in {perm}.")
+    return routes
+
+
+def _send(trace: ReplicaTrace, params: Params, value: jax.Array) -> jax.Array:
+    """Leaves a value for its receiver, without waiting."""
+    replica = trace.replica
+    receiver = _routes(replica, "psend", params).get(replica.index)
+    if receiver is not None:
+        mailbox = replica.caller.mailboxes[
+            params["axis_name"], params["perm"], receiver
+        ]
+        value = trace.outside.call(jnp.asarray, value)
+        mailbox.append((value, source_info_util.current()))
+    token: jax.Array = trace.outside.call(lax.create_token)
+    return token
+
+
+def _receive(trace: ReplicaTrace, params: Params) -> jax.Array:
+    """Takes the oldest value that was sent with the same axes and `perm`."""
+    replica, wanted = trace.replica, params["out_shape"]
+    axes, perm = params["axis_name"], params["perm"]
+    routes = _routes(replica, "precv", params)
+    senders = [sender for sender in routes if routes[sender] == replica.index]
+    if not senders:
+        return trace.outside.call(zeros, wanted)
+    mailbox = replica.caller.mailboxes[axes, perm, replica.index]
+    call = PendingCollective(
+        axes,
+        members=(replica.index, *senders),
+        signature=("precv", perm),
+        description=lambda: f"precv {_short(wanted)} perm={_shortened(perm)}",
+        source=source_info_util.current(),
+        can_go_on=lambda: bool(mailbox),
+    )
+    if not mailbox:
+        wait_for(trace, call)
+    value, source = mailbox.popleft()
+    if _short(value) != _short(wanted):
+        raise CollectiveMismatchError(
+            f"precv expects {_short(wanted)}, but psend at "
+            f"{jaxprs.source_line(source)} sent {_short(value)}."
+        )
+    return value
+
+
 def psum_of_constant(
-    constant: Any, axes: Sequence[Any], groups: Any, as_jax_would: Callable[..., Any]
-) -> Any:
+    constant: jax.typing.ArrayLike,
+    axes: Sequence[Hashable],
+    groups: Groups | None,
+    as_jax_would: Callable[..., object],
+) -> object:
     """JAX takes `psum(c)` to be `c * size`, but here `c` may differ by replica.
 
     `as_jax_would(value, axes, groups)` is JAX's own psum.
@@ -139,13 +268,13 @@ def psum_of_constant(
     aval = jax.typeof(constant)
     if aval.dtype == np.bool_:  # JAX casts it, and so it reaches the collective.
         return as_jax_would(constant, axes, groups)
-    meeting = _meeting(replica, "psum", params, aval, _Constant(constant))
+    call = _pending(replica, "psum", params, [aval], [_Constant(constant)])  # type: ignore[list-item]
     # `psum(1, axis)` asks for the size, which one replica may do without the others.
-    meeting.optional = type(constant) is int and constant == 1
-    total = replica.meet(meeting)
-    if total is ALONE:
+    call.can_go_on = lambda: type(constant) is int and constant == 1
+    if (results := replica.wait_for(call)) is None:
         return as_jax_would(constant, axes, groups)
+    total: object = results[0]
     if not (isinstance(constant, jax.Array) or isinstance(total, jax.core.Tracer)):
         # As in JAX, a Python or NumPy value stays one.
-        total = np.asarray(total) if hasattr(constant, "dtype") else total.item()
+        total = np.asarray(total) if hasattr(constant, "dtype") else results[0].item()
     return as_jax_would(total, [axis for axis in axes if axis not in own], None)

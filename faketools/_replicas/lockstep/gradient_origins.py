@@ -8,20 +8,19 @@ how it was computed, and replicas must agree on it at that sum.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from faketools._jax import tracing
-from faketools._replicas.lockstep.scheduler import current_replica
+from faketools._replicas.lockstep.replica import current_replica
 from faketools._util.prng_keys import is_key
 
 # Constants are told apart by this many elements, to keep it cheap.
 _SAMPLE = 64
 
 
-def of_value(value: Any) -> int:
+def of_value(value: object) -> int:
     value = tracing.without_derivatives(value)
     if isinstance(value, jax.core.Tracer):
         return getattr(value, "origin", 0)
@@ -32,13 +31,13 @@ def of_value(value: Any) -> int:
     return hash(np.asarray(value).flat[:_SAMPLE].tobytes())
 
 
-def of_result(name: str, params: Mapping[str, Any], args: Sequence[Any]) -> int:
+def of_result(name: str, params: Mapping[str, object], args: Sequence[object]) -> int:
     # Other parameters, such as callbacks, may be a new object in each replica.
     plain = [param for param in params.values() if isinstance(param, int | tuple)]
     return hash((name, *plain, *map(of_value, args)))
 
 
-def of_cast(value: Any) -> int | None:
+def of_cast(value: object) -> int | None:
     """Returns the origin of a value that a replica differentiates and casts."""
     if current_replica() and tracing.without_derivatives(value) is not value:
         return of_value(value)

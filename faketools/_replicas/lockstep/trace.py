@@ -1,251 +1,209 @@
-"""The lock-step engine: each replica runs the Python body on its own concrete values.
+"""Computes each primitive of a replica at once, on the replica's own values.
 
-A replica's values are tracers only so that collectives reach this trace, and so that
-they carry the types that JAX gives them inside a map. Each primitive is computed at
-once, on one device, by the trace around the map; so `grad`, `jvp` and `vmap` outside
-see ordinary operations. At a collective the replica waits for its group.
+The values are tracers only so that collectives reach this trace, and so that they
+carry the types that JAX gives them inside a map. The computing is done by the trace
+around the map, so `grad`, `jvp` and `vmap` outside see ordinary operations.
 """
 
 import dataclasses
-import gc
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
 
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import core
+from faketools._jax.patches import shard_map
+from faketools._jax.tracing import Differentiation
+from faketools._jax.types import Aval, Primitive
 from faketools._replicas.core import collectives, primitives
-from faketools._replicas.core.body_trace import BodyTrace
+from faketools._replicas.core.collectives import Params
 from faketools._replicas.core.grid import Grid
-from faketools._replicas.core.primitives import branch_for_platform
 from faketools._replicas.lockstep import (
+    control_flow,
     custom_derivatives,
     exchange,
     gradient_origins,
     placement,
+    traced_calls,
 )
-from faketools._replicas.lockstep.scheduler import Replica
+from faketools._replicas.lockstep.replica import Arrays
+from faketools._replicas.lockstep.traced_calls import NeedsTracingError
+from faketools._replicas.lockstep.tracer import ReplicaTrace
 
-
-def _on_value(convert: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: "LockstepTracer", *args: Any, **kwargs: Any) -> Any:
-        self._trace.note_frame()
-        return self._trace.outside.call(convert, self.val, *args, **kwargs)
-
-    return method
-
-
-def _shown(convert: Callable[..., str]) -> Callable[..., Any]:
-    return _on_value(lambda x, *args: convert(tracing.without_derivatives(x), *args))
-
-
-class LockstepTracer(jax.core.Tracer):  # type: ignore[type-arg]
-    """One replica's value. Assertions read `val` and `batch_dim`."""
-
-    __slots__ = ("origin", "val")
-    holds_replicas = True
-    batch_dim = None
-
-    def __init__(
-        self, trace: "LockstepTrace", aval: Any, val: Any, origin: int
-    ) -> None:
-        super().__init__(trace, aval)
-        self.val, self.origin = val, origin
-
-    def to_concrete_value(self) -> Any:
-        self._trace.note_frame()
-        if tracing.value_is_asked_for_a_shortcut():
-            return None
-        if isinstance(self.val, jax.core.Tracer):
-            return self.val.to_concrete_value()
-        return self.val
-
-    def full_lower(self) -> Any:
-        return self.val if self._trace.has_failed else self
-
-    def block_until_ready(self) -> "LockstepTracer":
-        jax.block_until_ready(self.val)
-        return self
-
-    __array__ = _on_value(lambda x, *args, **kwargs: x.__array__(*args, **kwargs))
-    __complex__ = _on_value(complex)
-    __float__ = _on_value(float)
-    __reduce__ = _on_value(lambda x: x.__reduce__())
-    tobytes = _on_value(lambda x, order="C": x.tobytes(order))
-    tolist = _on_value(lambda x: x.tolist())
-    __format__ = _shown(format)
-    __repr__ = _shown(repr)
-    __str__ = _shown(str)
-    # How the tracers of a `grad` or `jvp` inside the map show this one.
-    _short_repr = _shown(str)
+# Running the jaxpr of one of these would lose the rule for its derivative.
+_OWN_DERIVATIVE = frozenset({"custom_linear_solve", "linear_call"})
+_STEPPED = frozenset({*control_flow.RULES, *primitives.CALLS})
 
 
 @dataclasses.dataclass(frozen=True)
-class _Typing:
-    out_avals: Sequence[Any]
-    single_device_effects: Sequence[Any]
+class _Facts:
+    """What is the same for all calls of a primitive with the same operand types."""
+
+    out_avals: Sequence[Aval]
+    ordered_effects: Sequence[object]
+    plain_params: Params
+    # Whether it holds a jaxpr that needs the map's axes.
+    needs_axes: bool
 
 
 @tracing.cached_per_settings
-def _typing(
-    primitive: Any, params: tuple[tuple[str, Any], ...], avals: tuple[Any, ...]
-) -> _Typing:
+def _facts(
+    primitive: Primitive, items: tuple[tuple[str, object], ...], avals: tuple[Aval, ...]
+) -> _Facts:
     """JAX's own rule gives the types, and its own errors for varying axes."""
-    out, effects = primitive.abstract_eval(*avals, **dict(params))
-    out_avals = out if primitive.multiple_results else [out]
-    return _Typing(out_avals, jaxprs.single_device_effects(effects))
+    params = dict(items)
+    out, effects = primitive.abstract_eval(*avals, **params)
+    manual = set(jax.sharding.get_abstract_mesh().manual_axes)
+    return _Facts(
+        out if primitive.multiple_results else [out],
+        jaxprs.single_device_effects(effects),
+        meshes.without_shardings(params),
+        any(
+            manual.intersection(collectives.axis_names(equation.params))
+            for jaxpr in jaxprs.inner_jaxprs(params)
+            for equation in jaxprs.equations(jaxpr)
+            if equation.primitive.name not in meshes.CASTS
+        ),
+    )
 
 
-class LockstepTrace(BodyTrace):
-    def __init__(self, outside: meshes.Outside, replica: Replica) -> None:
-        super().__init__(outside)
-        self.replica = replica
-        self.has_failed = False
-
-    def release_values(self) -> None:
-        """Makes the tracers act as plain arrays, for a debugger after the failure."""
-        self.has_failed = True
-        # Keeping a list of them instead would slow every operation.
-        for each in gc.get_referrers(self):
-            if type(each) is LockstepTracer:
-                each.val = tracing.without_derivatives(each.val)
-                each.aval = jax.typeof(each.val)
-
-    def note_frame(self) -> None:
-        if self.replica.user_frame is None and self.is_valid():
-            self.replica.note_user_frame()
-
-    def tracer(self, aval: Any, value: Any, origin: int = 0) -> LockstepTracer:
-        return LockstepTracer(self, aval, value, origin)
-
-    def value_of(self, x: Any) -> Any:
-        if type(x) is LockstepTracer:
-            return x.val
-        return (
-            self.outside.call(placement.on_one_device, x)
-            if isinstance(x, jax.Array)
-            else x
-        )
-
-    def stage_value(self, val: Any) -> LockstepTracer:
-        if type(val) is LockstepTracer:
-            return val
-        aval, value = jax.typeof(val), self.value_of(val)
-        if not isinstance(value, jax.Array):
-            value = self.outside.call(jnp.asarray, value)
-        grid = self.replica.grid
-        origin = gradient_origins.of_value(val) if grid.check_vma else 0
-        return self.tracer(meshes.retyped(aval, aval.shape, grid.mesh), value, origin)
-
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        name, grid = primitive.name, self.replica.grid
-        if name in _CONTROL_FLOW or name in primitives.CALLS:
-            if custom_derivatives.outside_needs_rule(self, name, args):
-                return custom_derivatives.with_own_rule(self, primitive, args, params)
-            with core.set_current_trace(self):
-                return self._run_inner_jaxprs(name, list(args), params)
+class LockstepTrace(ReplicaTrace):
+    def process_primitive(
+        self, primitive: Primitive, args: Arrays, params: Params, /
+    ) -> object:
         avals = tuple(map(jax.typeof, args))
-        typing = _typing(primitive, tuple(params.items()), avals)
-        if typing.single_device_effects and grid.size > 1:
-            raise primitives.ordered_effects_error(typing.single_device_effects)
-        values = [self.value_of(arg) for arg in args]
+        if primitive.name in _STEPPED:
+            results = self._step_into(primitive, args, params)
+        elif tracing.is_high_level(primitive, avals, params):
+            results = self._expand(primitive, args, params)
+        else:
+            results = self._compute(primitive, args, avals, params)
+        return results if primitive.multiple_results else results[0]
+
+    def _compute(
+        self, primitive: Primitive, args: Arrays, avals: Sequence[Aval], params: Params
+    ) -> Arrays:
+        name, grid = primitive.name, self.replica.grid
+        facts = _facts(primitive, tuple(params.items()), avals)
+        if facts.ordered_effects and grid.size > 1:
+            raise primitives.ordered_effects_error(facts.ordered_effects)
         self.note_frame()
-        met = False
-        if name in meshes.CASTS:
+        exchanged = False
+        if facts.needs_axes:
+            return traced_calls.trace_and_run(
+                self, name, _call(primitive, params), args
+            )
+        if name in meshes.CASTS or name == "device_put":
             results = [self.stage_value(arg).val for arg in args]
+            if name == "sharding_constraint":
+                results = [self._constrained(results[0], params["sharding"])]
         elif not grid.own(collectives.axis_names(params)):
-            plain = meshes.without_shardings(params)
-            results = self.outside.call(primitive.bind, *values, **plain)
-            results = results if primitive.multiple_results else [results]
+            values = map(self.value_of, args)
+            result = self.outside.call(primitive.bind, *values, **facts.plain_params)
+            results = result if primitive.multiple_results else [result]
         elif name == "axis_index":
             index = grid.position(self.replica.index)[params["axis_name"]]
             results = [self.outside.call(jax.device_put, np.int32(index))]
         else:
-            met = True
-            results = [
-                exchange.collective(self.replica, name, params, avals[0], values[0])
-            ]
-        tracers = list(map(self.tracer, typing.out_avals, results))
+            exchanged, operands = True, list(map(self.value_of, args))
+            results = list(exchange.collective(self, name, params, avals, operands))
+        tracers = list(map(self.tracer, facts.out_avals, results))
         if grid.check_vma and tracers and _is_invariant(tracers[0].aval, grid):
-            origin = gradient_origins.of_result(name, params, () if met else args)
+            origin = gradient_origins.of_result(name, params, () if exchanged else args)
             for i, tracer in enumerate(tracers):
                 tracer.origin = origin + i
-        return tracers if primitive.multiple_results else tracers[0]
+        return tracers
 
-    def _run_inner_jaxprs(self, name: str, args: list[Any], params: Any) -> list[Any]:
+    def _constrained(self, value: jax.Array, sharding: object) -> jax.Array:
+        if not isinstance(sharding, NamedSharding):
+            return value
+        named = placement.axes_by_dimension(sharding.spec, value.ndim)
+        if manual := self.replica.grid.own([axis for axes in named for axis in axes]):
+            raise ValueError(
+                f"with_sharding_constraint: {sharding.spec} contains a manual axes "
+                f"{manual} of mesh {self.replica.grid.mesh}. Inside a map, JAX lets a "
+                "constraint name only the axes that the map has not made manual."
+            )
+        if not self.auto_axes.names:
+            return value
+        target = self.auto_axes.part_of(sharding, value.shape)
+        if target is None and jax.P.UNCONSTRAINED in sharding.spec.partitions:
+            return value
+        return self.outside.call(placement.moved, value, target, target)
+
+    def _step_into(self, primitive: Primitive, args: Arrays, params: Params) -> Arrays:
         """Collectives may hide in a traced function, so it runs step by step too."""
-        if name in _CONTROL_FLOW:
-            return _CONTROL_FLOW[name](args, params)
-        jaxpr, operands = primitives.called_jaxpr(name, params, args)
-        return jaxprs.evaluate(jaxpr, *operands)
+        name, call = primitive.name, _call(primitive, params)
+        if name in _OWN_DERIVATIVE and custom_derivatives.rule_is_needed(self, args):
+            return self._with_rule(name, call, args)
+        if name == "custom_vmap_call" and any(
+            tracing.is_batched(self.value_of(arg)) for arg in args
+        ):
+            return traced_calls.trace_and_run(self, name, call, args)
+        with core.set_current_trace(self):
+            if name not in control_flow.RULES:
+                jaxpr, operands = primitives.called_jaxpr(name, params, list(args))
+                return jaxprs.evaluate(jaxpr, *operands)
+            try:
+                return control_flow.RULES[name](list(args), params)
+            except NeedsTracingError:
+                return traced_calls.trace_and_run(self, name, call, args)
+
+    def _expand(self, primitive: Primitive, args: Arrays, params: Params) -> Arrays:
+        """Runs a high-level (hijax) primitive, which is defined by simpler ones."""
+        if custom_derivatives.rule_is_needed(self, args):
+            out, _ = primitive.abstract_eval(*map(jax.typeof, args), **params)
+            avals = [*map(jax.typeof, args), *jax.tree.leaves(out)]
+            if not all(isinstance(aval, ShapedArray) for aval in avals):
+                raise NeedsTracingError("a hijax type, with grad around the map")
+            return self._with_rule(primitive.name, _call(primitive, params), args)
+        with core.set_current_trace(self):
+            result = primitive.to_lojax(*args, **params)
+        return list(result) if primitive.multiple_results else [result]
+
+    def _with_rule(
+        self, name: str, call: Callable[..., Arrays], args: Arrays
+    ) -> Arrays:
+        if mode := tracing.differentiation(self.parent_trace):
+            return custom_derivatives.with_rule(self, name, call, args, mode)
+        return traced_calls.trace_and_run(self, name, call, args)
 
     def process_custom_call(
-        self, primitive: Any, functions: tuple[Any, ...], args: Any, params: Any
-    ) -> Any:
-        return custom_derivatives.in_lockstep(self, primitive, functions, args, params)
+        self,
+        primitive: Primitive,
+        functions: Sequence[object],
+        args: Arrays,
+        params: Params,
+    ) -> Arrays:
+        if not custom_derivatives.rule_is_needed(self, args):
+            return list(self.process_call(primitive, functions[0], args, params))
+        reverse = primitive.name == "custom_vjp_call"
+        return custom_derivatives.with_rule(
+            self,
+            primitive.name,
+            _call(primitive, {**params, "subfuns": functions}),
+            args,
+            Differentiation.REVERSE if reverse else Differentiation.FORWARD,
+            functions,
+        )
+
+    def process_shard_map(
+        self, primitive: Primitive, function: object, args: Arrays, **params: object
+    ) -> object:
+        """Runs an inner map that a `grad` or `vmap` in this replica has transformed."""
+        with core.set_current_trace(self):
+            return shard_map.traced_first(args, {**params, "subfuns": (function,)})
 
 
-def _is_invariant(aval: Any, grid: Grid) -> bool:
+def _call(primitive: Primitive, params: Params) -> Callable[..., Arrays]:
+    bind = functools.partial(primitive.bind, **params)
+    return bind if primitive.multiple_results else lambda *args: [bind(*args)]
+
+
+def _is_invariant(aval: Aval, grid: Grid) -> bool:
     """Whether JAX takes the value to be the same along some axis."""
-    is_array = isinstance(aval, jax.core.ShapedArray)
-    return is_array and len(aval.mat.varying) < len(grid.sizes)
-
-
-def _known(value: Any, role: str) -> int:
-    if isinstance(value, jax.core.Tracer) and value.to_concrete_value() is None:
-        raise NotImplementedError(
-            f"lockstep cannot run a {role} that varies along a vmap outside the map. "
-            "Move that vmap inside, or use fake_pmap or fake_devices."
-        )
-    return int(value)
-
-
-def _cond(args: list[Any], params: Any) -> list[Any]:
-    index, *operands = args
-    branch = branch_for_platform(params, jax.default_backend())
-    if branch is None:
-        branch = params["branches"][_known(index, "cond")]
-    return jaxprs.evaluate(branch, *operands)
-
-
-def _while(args: list[Any], params: Any) -> list[Any]:
-    test_constants, body_constants, state = jaxprs.split_while_operands(params, args)
-    while True:
-        (goes_on,) = jaxprs.evaluate(params["cond_jaxpr"], *test_constants, *state)
-        if not _known(jnp.any(goes_on), "while_loop"):
-            return state
-        after = jaxprs.evaluate(params["body_jaxpr"], *body_constants, *state)
-        if np.ndim(goes_on):  # Under an inner vmap, each lane stops in its own time.
-            after = [
-                jax.lax.select(
-                    jax.lax.broadcast_in_dim(goes_on, new.shape, range(goes_on.ndim)),
-                    new,
-                    old,
-                )
-                for new, old in zip(after, state, strict=True)
-            ]
-        state = after
-
-
-def _scan(args: list[Any], params: Any) -> list[Any]:
-    constants, carry, scanned = jaxprs.split_scan_operands(params, args)
-    jaxpr, count = params["jaxpr"], len(carry)
-    if params["length"] == 0:
-        empty = [jnp.zeros((0, *y.shape), y.dtype) for y in jaxpr.out_avals[count:]]
-        return [*carry, *empty]
-
-    def turn(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = jaxprs.evaluate(jaxpr, *constants, *carry, *rows)
-        return results[:count], results[count:]
-
-    with jax.disable_jit():  # A Python loop.
-        carry, outputs = jax.lax.scan(
-            turn, carry, scanned, params["length"], params["reverse"]
-        )
-    return [*carry, *outputs]
-
-
-_CONTROL_FLOW = {"cond": _cond, "while": _while, "scan": _scan}
+    return isinstance(aval, ShapedArray) and len(aval.mat.varying) < len(grid.sizes)
