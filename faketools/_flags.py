@@ -40,8 +40,10 @@ def _act_on(values: dict[str, _Value]) -> None:
 
 def _on_change(name: str, value: _Value) -> None:
     try:
+        if value is not None and name in OPTIONS and OPTIONS[name].metavar:
+            value = OPTIONS[name].read(name, value)
         _act_on({name: value})
-        # The tests come next, and a fake that started in one would seem to be its leak.
+        # The program's imports are over, so there is no more reason to wait for JAX.
         _fakes.start_now()
     except ValueError as error:
         raise flags.IllegalFlagValueError(f"--{_PREFIX}{name}: {error}") from None

@@ -114,8 +114,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return ModuleSpec(name, self, is_package=name == "chex._src")
         raise ModuleNotFoundError(
             f"faketools has replaced chex, and has no {name}. Under chex._src it has "
-            f"{', '.join(_MODULES)}.",
-            name=name,
+            f"{', '.join(_MODULES)}."
         )
 
     def exec_module(self, module: ModuleType) -> None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from faketools._jax.compiled.fake_programs import SCOPE
 from faketools._jax.patches.mesh.lowering import Results, Spread
 from faketools._jax.types import Aval, Jaxpr
 from faketools._replicas.stacked import blocks, whole_program
@@ -21,7 +22,8 @@ def fold(
         _stacked(spreads[i], aval) if i in spreads else whole_program.unfolded(x, aval)
         for i, (x, aval) in enumerate(zip(args, jaxpr.in_avals, strict=True))
     ]
-    values = whole_program.evaluate(jaxpr, inputs, "cpu")
+    with jax.named_scope(SCOPE):
+        values = whole_program.evaluate(jaxpr, inputs, "cpu")
     results = list(zip(values, jaxpr.out_avals, strict=True))
     return Results(
         [whole_program.folded(*each) for each in results],

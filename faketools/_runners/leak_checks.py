@@ -6,6 +6,7 @@ It acts only on the parts of faketools that are loaded, and so never imports JAX
 from collections.abc import Collection
 
 from faketools._fakes.lifecycle import Activation, running_fakes
+from faketools._runners.run_wide_fakes import OF_A_WHOLE_RUN
 from faketools._util import between_tests
 
 
@@ -26,7 +27,11 @@ def has_variants(test: object) -> bool:
 
 def stop_fakes(leaked: Collection[Activation], culprit: str) -> str:
     """Stops fakes, newest first. Returns the report, or "" if none was running."""
-    left = [each for each in running_fakes() if each in leaked]
+    left = [
+        each
+        for each in running_fakes()
+        if each in leaked and each.fake not in OF_A_WHOLE_RUN
+    ]
     for activation in reversed(left):
         activation.stop()
     if not left:

@@ -1,6 +1,7 @@
 """The fakes that a command line turns on for a whole run, under any runner."""
 
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -54,6 +55,9 @@ OPTIONS = {
 DEVICE_FAKES = ("fake_devices", "fake_mesh", "fake_pod")
 REPLACE_CHEX_HELP = "Make `import chex` give faketools, in the whole process."
 
+# No test is to blame for these, even if it has changed a flag and so restarted one.
+OF_A_WHOLE_RUN = weakref.WeakSet[Fake[object]]()
+
 Choice = Mapping[str, int | str | None]
 """The value of each option, by the fake's name. A false value leaves the fake off."""
 
@@ -98,6 +102,9 @@ class RunFakes:
     def choose(self, choice: Choice) -> bool:
         """Changes which fakes run, and says whether that made a difference."""
         calls, before = _calls(choice), self._calls
+        if "jax" in sys.modules:  # Wrong arguments raise before anything has changed.
+            for name, args in calls.items():
+                self._make(name, args)
         self.choice, self._calls = choice, calls
         for name in reversed(list(self._started)):
             if calls.get(name) != before[name]:
@@ -113,11 +120,15 @@ class RunFakes:
         self._hook.remove()
         for name, args in self._calls.items():
             if name not in self._started:
-                fake = fake_named(name)(*args, **self._keywords.get(name, {}))
+                fake = self._make(name, args)
+                OF_A_WHOLE_RUN.add(fake)
                 value = fake.start()
                 self._started[name] = fake
                 if name == "fake_pod":
                     self._pod = value
+
+    def _make(self, name: str, args: tuple[object, ...]) -> Fake[object]:
+        return fake_named(name)(*args, **self._keywords.get(name, {}))
 
     def stop(self) -> None:
         self.choose({})

@@ -21,6 +21,7 @@ def test_a_default_device_does_not_keep_an_old_trace(by_name):
         for n in 2, 8:
             with faketools.fake_devices(n):
                 assert share(8.0) == 8 / n
+                assert jax.numpy.ones(3).device == jax.devices()[0]
         assert share(8.0) == 8
 
 

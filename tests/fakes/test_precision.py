@@ -92,10 +92,12 @@ def test_other_types_are_left_alone():
         assert jnp.dot(np.full((2, 2), 1001), np.eye(2, dtype=int))[0, 0] == 1001
 
 
-@pytest.mark.parametrize("fake", ["fake_pmap", "fake_pmap_and_jit", "lockstep", None])
+@pytest.mark.parametrize(
+    "fake", ["fake_pmap", "fake_pmap_and_jit", "lockstep", "fake_devices", "fake_mesh"]
+)
 def test_a_replica_is_judged_by_its_own_shapes(fake):
     product = jax.pmap(jnp.dot, in_axes=(0, None))
-    other = getattr(faketools, fake)() if fake else faketools.fake_devices(4)
+    other = getattr(faketools, fake)(*[4] * (fake in ("fake_devices", "fake_mesh")))
     with other, faketools.fake_precision("tpu"):
         assert product(np.full((4, 16), FINE, "f"), EYE)[0, 0] == FINE
         assert product(np.full((4, 2, 16), FINE, "f"), EYE)[0, 0, 0] == 1

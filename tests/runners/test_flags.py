@@ -2,11 +2,13 @@
 
 import textwrap
 
+import jax
 import pytest
 from absl import flags
 from absl.testing import flagsaver
 from support import run_python
 
+import faketools
 from faketools._fakes.lifecycle import running_fakes
 
 SUITE = """
@@ -157,3 +159,27 @@ def test_the_runner_takes_options_before_the_script(tmp_path):
 def test_the_runner_refuses_what_it_cannot_honour(options, message):
     result = run_python("-m", "faketools", *options, __file__, check=False)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_a_test_that_overrides_a_fake_of_the_run_does_not_leak_it(run_unittest):
+    class Case(faketools.TestCase):
+        @flagsaver.flagsaver(faketools_fake_devices=4)
+        def test_a(self):
+            assert jax.device_count() == 4
+
+        def test_b(self):
+            assert jax.device_count() == 2
+
+    with flagsaver.as_parsed(faketools_fake_devices="2"):
+        result = run_unittest(Case)
+    assert result.testsRun == 2 and result.wasSuccessful()
+
+
+@pytest.mark.parametrize(("name", "value"), [("precision", "TPU"), ("devices", 0)])
+def test_a_refused_value_changes_nothing(name, value):
+    with flagsaver.flagsaver(faketools_fake_devices=3):
+        with pytest.raises(flags.IllegalFlagValueError, match=f"fake_{name}"):
+            flags.FLAGS[f"faketools_fake_{name}"].value = value
+        with flagsaver.flagsaver(faketools_fake_jit=True):
+            assert jax.device_count() == 3 and jax.config.jax_disable_jit
+    assert not running_fakes()

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -61,6 +61,7 @@ def clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
         stack.enter_context(patched("xla_bridge", "_backends", backends))
         # `clear_backends()` still clears the caches, but these clients stay.
         stack.enter_context(wrapped("xla_bridge", "_clear_backends", lambda _: None))
+        stack.enter_context(wrapped("interpreters.pxla", "get_default_device", _ours))
         # A trace may hold the number of devices, and is for these clients alone.
         stack.enter_context(_scopes.setdefault(cpu, Scope()).opened())
         if default is not None:
@@ -73,6 +74,16 @@ def clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
         if default not in (None, cpu):
             stack.enter_context(_default_by_thread())
         yield
+
+
+def _ours(chosen: Callable[[], jax.Device]) -> jax.Device:
+    """Replaces a default device that the program took from the CPU client before."""
+    device, clients = chosen(), private("xla_bridge", "_backends")
+    in_use = *clients.values(), private("xla_bridge", "_default_backend")
+    if device.platform != "cpu" or device.client in in_use:
+        return device
+    devices = clients["cpu"].devices()
+    return devices[device.id % len(devices)]
 
 
 def _absl_flags_definable() -> AbstractContextManager[None]:

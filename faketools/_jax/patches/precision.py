@@ -64,7 +64,7 @@ def operands_rounded(model: Model) -> Iterator[None]:
 def _product(
     lhs: jax.core.ShapedArray, rhs: jax.core.ShapedArray, params: dict[str, Any]
 ) -> Product:
-    dtype = max(lhs.dtype, rhs.dtype, key=lambda dtype: dtype.itemsize)
+    dtype = max(lhs.dtype, rhs.dtype, key=lambda t: (t.kind in "fc", t.itemsize))
     if "window_strides" in params:
         return Product(dtype, params["precision"], None)
     summed: _Axes
