@@ -13,6 +13,7 @@ from faketools._fakes.jit import fake_jit
 from faketools._fakes.lifecycle import Fake, combined, inert
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.patches.pmap import Mode, PmapCall, pmap_taken_over
+from faketools._jax.patches.replica_shards import shards_for_replicas
 from faketools._replicas.eager import run_eagerly
 from faketools._replicas.maps.pmap import FakePmapped
 from faketools._util.arguments import check_booleans
@@ -24,7 +25,11 @@ _SCOPES = {False: Scope(), True: Scope()}
 
 @contextlib.contextmanager
 def _take_over(mode: Mode) -> Iterator[None]:
-    with pmap_taken_over(PMAP_MODE.current), _SCOPES[mode.fake_parallel_axis].opened():
+    with (
+        pmap_taken_over(PMAP_MODE.current),
+        shards_for_replicas(),
+        _SCOPES[mode.fake_parallel_axis].opened(),
+    ):
         yield
 
 

@@ -48,6 +48,14 @@ def committed_positions(values: Sequence[Any]) -> list[int]:
     ]
 
 
+def is_split_in_order(array: jax.Array, axis: int, count: int) -> bool:
+    """Whether an array's i-th device, of `count`, holds its i-th slice along `axis`."""
+    spec = jax.P(*[None] * axis, "devices")
+    wanted = jax.NamedSharding(jax.sharding.AbstractMesh((count,), ("devices",)), spec)
+    both = (each._to_xla_hlo_sharding(array.ndim) for each in (wanted, array.sharding))
+    return bool(private("op_shardings", "are_hlo_shardings_equal")(*both))
+
+
 def uncommitted_copy(array: Any) -> Any:
     """Gathers `array` on the default device, where it combines with any other."""
     if is_key(array):

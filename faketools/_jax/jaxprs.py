@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from faketools._jax.extend import core, source_info_util
-from faketools._jax.private import private, private_module
-from faketools._jax.types import Jaxpr as Jaxpr
+from faketools._jax.private import private
+from faketools._jax.types import Equation, Jaxpr as Jaxpr
 
 Flags = Sequence[bool]
 Atom = core.Var | core.Literal
@@ -90,6 +90,23 @@ def equations(jaxpr: Jaxpr) -> Iterator[Any]:
                     pending.append(inner)
 
 
+def needed_for(
+    jaxpr: Jaxpr, equations: Sequence[Equation], output: Atom
+) -> tuple[Jaxpr, list[core.Var]]:
+    """Returns the part of `jaxpr`'s `equations` that makes `output`, and its inputs."""
+    inputs = dict.fromkeys([output] if isinstance(output, core.Var) else [])
+    needed: list[Equation] = []
+    for equation in reversed(equations):
+        if any(v in inputs for v in equation.outvars):
+            needed.insert(0, equation)
+            inputs = {v: None for v in inputs if v not in equation.outvars}
+            inputs |= {v: None for v in equation.invars if isinstance(v, core.Var)}
+    effects = set().union(*(equation.effects for equation in needed))
+    names = jaxpr.jaxpr.debug_info.with_unknown_names()
+    part = core.Jaxpr((), list(inputs), [output], needed, effects, debug_info=names)
+    return closed(part), list(inputs)
+
+
 def split_while_operands(params: Any, args: list[Any]) -> tuple[list[Any], ...]:
     """Returns the constants of the test, those of the body, and the first state."""
     body_start = params["cond_nconsts"]
@@ -128,7 +145,9 @@ def source_line(source_info: Any = None) -> str:
 
 
 def effects_outside(jaxpr: Jaxpr, names: Iterable[Hashable]) -> set[Any]:
-    return set(private("core", "filter_named_axis_effects")(jaxpr.effects, list(names)))
+    """Returns the effects that show outside a map of `jaxpr` over the named axes."""
+    effects = private("core", "filter_named_axis_effects")(jaxpr.effects, list(names))
+    return {effect for effect in effects if not _is_internal(effect)}
 
 
 def has_side_effects(effects: Any) -> bool:
@@ -157,10 +176,16 @@ def folds_constants(args: Sequence[Any]) -> bool:
     )
 
 
+def _is_internal(effect: object) -> bool:
+    return isinstance(effect, private("core", "InternalMutableArrayEffect"))
+
+
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:
-    """Rewrites the references that `jaxpr` makes for itself into plain values."""
-    internal = private("core", "InternalMutableArrayEffect")
-    if any(isinstance(effect, internal) for effect in jaxpr.effects):
+    """Rewrites the references that `jaxpr` makes for itself into plain values.
+
+    With high-level primitives that must wait until `ready_to_run` has expanded them.
+    """
+    if not jaxpr.is_high and any(map(_is_internal, jaxpr.effects)):
         return discharged(jaxpr)
     return jaxpr
 
@@ -182,10 +207,23 @@ def ready_to_run(jaxpr: Jaxpr) -> Jaxpr:
     """Expands high-level primitives and drops dead code, as `jit` does."""
     if jaxpr.is_high:
         jaxpr = without_refs(_partial_eval("lower_jaxpr2")(jaxpr))
-    if jaxpr.consts:
-        return jaxpr
-    used = [True] * len(jaxpr.out_avals)
-    return closed(_partial_eval("dce_jaxpr")(jaxpr.jaxpr, used, instantiate=True)[0])
+    return pruned(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0]
+
+
+def pruned(
+    jaxpr: Jaxpr, used: Flags, *, keep_inputs: bool = False
+) -> tuple[Jaxpr, list[bool]]:
+    """Keeps only what the `used` outputs need, and says which inputs remain."""
+    count = len(jaxpr.consts)
+    result, kept = _partial_eval("dce_jaxpr")(
+        with_constants_first(jaxpr).jaxpr,
+        list(used),
+        instantiate=[True] * count + [keep_inputs] * len(jaxpr.in_avals),
+    )
+    if count:
+        result = _partial_eval("convert_invars_to_constvars")(result, count)
+        return _closed_type()(result, jaxpr.consts), kept[count:]
+    return closed(result), kept
 
 
 def jvp(jaxpr: Jaxpr, has_tangent: Flags) -> tuple[Jaxpr, list[bool]]:
@@ -233,42 +271,3 @@ def keep_one_output_type(functions: Sequence[Any]) -> None:
         with contextlib.suppress(private("linear_util", "StoreException")):
             if store is not None and store.val:
                 forget_output_types(functions[:1])
-
-
-def def_key_reuse_rule(primitive: Any, inner: Callable[..., Jaxpr]) -> None:
-    """Tells `jax.debug_key_reuse` that a primitive uses keys as `inner(**params)`."""
-    checker = private_module("jax.experimental.key_reuse._core")
-    checker.key_reuse_signatures[primitive] = checker.DynamicKeyReuseSignature(
-        lambda equation: checker.jaxpr_type_signature(inner(**equation.params).jaxpr)
-    )
-
-
-def def_checkify_rule(primitive: Any, rule: Callable[..., Any]) -> None:
-    """Tells checkify how to see inside a primitive that holds a jaxpr.
-
-    `rule(add_checks, error_leaves, *args, **params)` returns the flat results and
-    their tree, where `add_checks(jaxpr)` gives the jaxpr that takes and returns the
-    error's leaves first, and that tree.
-    """
-    error_type = private("checkify", "Error")
-
-    def checked(*args: Any, **params: Any) -> Any:
-        # Some versions pass a context before the error.
-        at = next(i for i, arg in enumerate(args) if isinstance(arg, error_type))
-        context, (error, enabled), operands = (
-            args[:at],
-            args[at : at + 2],
-            args[at + 2 :],
-        )
-        leaves, tree = jax.tree.flatten(error)
-
-        def add_checks(jaxpr: Jaxpr) -> tuple[Jaxpr, Any]:
-            avals = [*map(jax.typeof, leaves), *jaxpr.in_avals]
-            convert = private("checkify", "jaxpr_to_checkify_jaxpr")
-            result, out_tree, _ = convert(*context, jaxpr, enabled, tree, *avals)
-            return result, out_tree
-
-        results, out_tree = rule(add_checks, leaves, *operands, **params)
-        return jax.tree.unflatten(out_tree, results)
-
-    private("checkify", "error_checks")[primitive] = checked

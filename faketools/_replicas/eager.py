@@ -1,19 +1,26 @@
 """The uncompiled mode of fake_pmap: the Python body runs on all replicas' values.
 
-Each primitive runs as a program of its own, so it means what it means when compiled.
+The model: the body runs once, on tracers that each hold one value of every replica.
+Each primitive runs at once as a program of the stacked engine, so it means what it
+means when compiled, and transformations around the map see those programs.
+
+Not its goals: a value that differs between replicas can be printed, but Python cannot
+branch on it (lockstep does that), and speed and memory are not tuned.
 """
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax import lax
 
 from faketools._jax import jaxprs, meshes, tracing
-from faketools._jax.extend import core
+from faketools._jax.extend import core, source_info_util
 from faketools._jax.patches.pmap import PmapCall
-from faketools._replicas.core import collectives, primitives
-from faketools._replicas.core.body_trace import BodyTrace
+from faketools._jax.types import Aval, Primitive
+from faketools._replicas.core import collectives, point_to_point, primitives
+from faketools._replicas.core.body_trace import BodyTrace, WrappedFun
+from faketools._replicas.core.collectives import Params
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import Value
 from faketools._replicas.maps.pmap import Outcome, grid_of
@@ -35,6 +42,7 @@ def run_eagerly(call: PmapCall, args: list[Value]) -> Outcome:
             leaves, tree, axes = call(*map(trace.tracer, args))
     finally:
         trace.invalidate()
+    trace.check_all_received()
     results = [trace.value_of(leaf) for leaf in leaves]
     return as_outputs(results, grid, [axis is not None for axis in axes]), tree, axes
 
@@ -45,13 +53,13 @@ class StackedTracer(jax.core.Tracer):  # type: ignore[type-arg]
     __slots__ = ("value",)
     holds_replicas = True
 
-    def __init__(self, trace: "StackedTrace", aval: Any, value: Value) -> None:
+    def __init__(self, trace: "StackedTrace", aval: Aval, value: Value) -> None:
         super().__init__(trace, aval)
         # For a reference, its contents, which writes replace.
         self.value = value
 
     @property
-    def val(self) -> Any:
+    def val(self) -> jax.Array:
         return self.value.array
 
     @property
@@ -83,44 +91,77 @@ class StackedTrace(BodyTrace):
     def __init__(self, grid: Grid) -> None:
         super().__init__(meshes.Outside())
         self._grid = grid
+        # The parameters, source line and operand of each psend not yet received.
+        self._sent: list[tuple[Params, str, jax.Array]] = []
 
-    def tracer(self, value: Value, aval: Any = None) -> StackedTracer:
+    def tracer(self, value: Value, aval: Aval | None = None) -> StackedTracer:
         return StackedTracer(self, aval or replica_aval(value, self._grid), value)
 
-    def value_of(self, x: Any) -> Value:
+    def value_of(self, x: jax.Array) -> Value:
         own = isinstance(x, StackedTracer) and x._trace is self
         return x.value if own else Value(x)
 
-    def stage_value(self, val: Any) -> Any:
+    def stage_value(self, val: jax.Array) -> object:
         if jaxprs.folds_constants([val]):
             with tracing.outside_traces():
                 return tracing.current_trace().stage_value(val)
         return self.tracer(self.value_of(val))
 
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+    def process_primitive(
+        self, primitive: Primitive, args: Sequence[jax.Array], params: Params, /
+    ) -> object:
         if jaxprs.folds_constants(args):
             with tracing.outside_traces(), meshes.no_mesh():
                 return primitive.bind(*args, **params)
         if primitive.name == "new_ref":
             aval, _ = primitive.abstract_eval(jax.typeof(args[0]), **params)
             return self.tracer(self.value_of(args[0]), aval)
-        if primitive.name == "freeze":
+        if primitive.name == "freeze" or primitive.name.endswith("_done"):
             return self.tracer(self.value_of(args[0]))
+        if primitive.name == "psend":
+            self._sent.append((params, jaxprs.source_line(), args[0]))
+            return self.outside.call(lax.create_token)
+        if primitive.name == "precv":
+            return self._receive(params)
         values = [self.value_of(arg) for arg in args]
         refs = [jaxprs.is_ref(jax.typeof(arg)) for arg in args]
         operands = tuple(
             (replica_aval(value, self._grid), value.stacked, ref)
             for value, ref in zip(values, refs, strict=True)
         )
-        with core.set_current_trace(self.parent_trace):
-            program, captured = _program_of(
-                primitive, tuple(params.items()), operands, self._grid
+        source = source_info_util.current()
+        with (
+            core.set_current_trace(self.parent_trace),
+            source_info_util.user_context(source.traceback),
+        ):
+            # A collective's errors name its line, so each line needs its own program.
+            line = jaxprs.source_line(source) if "axis_name" in params else None
+            # The parameter of a high-level primitive need not be hashable.
+            make = _program_of if "_prim" in params else _cached_program_of
+            program, captured = make(
+                primitive, tuple(params.items()), operands, self._grid, line
             )
         results = self._run(program, [*map(Value, captured), *values])
         for arg, ref in reversed(list(zip(args, refs, strict=True))):
             if ref:
                 arg.value = results.pop().value
         return results if primitive.multiple_results else results[0]
+
+    def _receive(self, params: Params) -> jax.Array:
+        routes = [point_to_point.route(each) for each, *_ in self._sent]
+        if (route := point_to_point.route(params)) not in routes:
+            error = point_to_point.unmatched("precv", params, jaxprs.source_line())
+            error.add_note("An uncompiled pmap needs the psend to come first.")
+            raise error
+        *_, value = self._sent.pop(routes.index(route))
+        point_to_point.check_pair(params, jax.typeof(value), jaxprs.source_line())
+        with core.set_current_trace(self):
+            result: jax.Array = lax.ppermute(value, params["axis_name"], params["perm"])
+        return result
+
+    def check_all_received(self) -> None:
+        for params, where, _ in self._sent:
+            raise point_to_point.unmatched("psend", params, where)
 
     def _run(self, program: Program, values: Sequence[Value]) -> list[StackedTracer]:
         results = self.outside.call(program, *(value.array for value in values))
@@ -132,8 +173,12 @@ class StackedTrace(BodyTrace):
         ]
 
     def process_custom_call(
-        self, primitive: Any, functions: tuple[Any, ...], args: Any, params: Any
-    ) -> Any:
+        self,
+        primitive: Primitive,
+        functions: Sequence[WrappedFun],
+        args: Sequence[jax.Array],
+        params: Params,
+    ) -> object:
         differentiating = tracing.is_differentiating(self.parent_trace)
         if not differentiating or jaxprs.folds_constants(args):
             return self.process_call(primitive, functions[0], args, params)
@@ -153,16 +198,16 @@ class StackedTrace(BodyTrace):
         return results
 
 
-@tracing.cached_per_settings
 def _program_of(
-    primitive: Any,
-    params: tuple[tuple[str, Any], ...],
-    operands: tuple[tuple[Any, bool, bool], ...],
+    primitive: Primitive,
+    params: tuple[tuple[str, object], ...],
+    operands: tuple[tuple[Aval, bool, bool], ...],
     grid: Grid,
-) -> tuple[Program, list[Any]]:
+    _line: str | None,
+) -> tuple[Program, list[jax.Array]]:
     """Returns a program for one primitive. The new contents of references come last."""
 
-    def apply(*values: Any) -> list[Any]:
+    def apply(*values: jax.Array) -> list[jax.Array]:
         refs = {
             i: jax.new_ref(values[i]) for i, (*_, ref) in enumerate(operands) if ref
         }
@@ -173,12 +218,20 @@ def _program_of(
 
     jaxpr, captured = jaxprs.trace(apply, [aval for aval, *_ in operands])
     in_stacked = (False,) * len(captured) + tuple(s for _, s, _ in operands)
-    differs = any(in_stacked) or any(
-        primitives.is_impure(equation)
-        or grid.own(collectives.axis_names(equation.params))
-        or equation.primitive.name.startswith("custom_")
-        for equation in jaxprs.equations(jaxpr)
+    # What a high-level primitive does is not known until it is expanded.
+    differs = (
+        any(in_stacked)
+        or jaxpr.is_high
+        or any(
+            primitives.is_impure(equation)
+            or grid.own(collectives.axis_names(equation.params))
+            or equation.primitive.name.startswith("custom_")
+            for equation in jaxprs.equations(jaxpr)
+        )
     )
     jaxpr = jaxprs.without_refs(jaxpr)
     out_stacked = tuple(differs and not jaxprs.is_token(a) for a in jaxpr.out_avals)
     return Program(jaxpr, grid, in_stacked, out_stacked), captured
+
+
+_cached_program_of = tracing.cached_per_settings(_program_of)

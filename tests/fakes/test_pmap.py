@@ -160,3 +160,49 @@ def test_a_body_that_needs_no_instruction_is_still_known_as_fake():
     gather = pmap(lambda x: lax.all_gather(x, "i"), "i", out_axes=None)
     with pytest.raises(ValueError, match="lowered under fake_pmap"):
         faketools.assert_collectives(jax.jit(lambda x: gather(x)).lower(np.ones(4)))
+
+
+@pytest.mark.parametrize(
+    "fake", [faketools.fake_pmap(), faketools.fake_pmap_and_jit(), faketools.lockstep()]
+)
+def test_results_have_a_shard_for_each_replica_and_still_mix(fake):
+    x = np.arange(6.0).reshape(3, 2)
+    with fake:
+        rows, columns, whole = pmap(lambda x: (x, x, x), out_axes=(0, 1, None))(x)
+        for array, expected, axis in (rows, x, 0), (columns, x.T, 1):
+            shards = array.addressable_shards
+            assert [s.data.tolist() for s in shards] == [
+                part.tolist() for part in np.split(expected, 3, axis)
+            ]
+            assert all((expected[s.index] == s.data).all() for s in shards)
+        assert whole.addressable_shards[0].data.tolist() == [0, 1]
+        assert (rows + jax.device_put(x, jax.devices()[0])).tolist() == (2 * x).tolist()
+        faketools.assert_trees_all_close(rows, x)
+    assert len(rows.addressable_shards) == 1
+
+
+def test_libraries_read_the_shards_of_results(tmp_path):
+    common_utils = pytest.importorskip("flax.training.common_utils")
+    orbax = pytest.importorskip("orbax.checkpoint")
+    with faketools.fake_pmap(), orbax.StandardCheckpointer() as checkpointer:
+        steps = [{"loss": total(np.full(4, step, np.float32))} for step in (1, 2)]
+        assert common_utils.get_metrics(steps)["loss"].tolist() == [4, 8]
+        state = {"w": pmap(jnp.sin)(np.arange(8.0).reshape(4, 2))}
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", state)
+        np.testing.assert_array_equal(restored["w"], state["w"])
+
+
+@pytest.mark.parametrize("replicas", [4, 16])
+@pytest.mark.parametrize("jit_result", [True, False])
+def test_composes_with_fake_mesh(replicas, jit_result):
+    x = np.arange(replicas, dtype=np.float32)
+    with faketools.fake_mesh(8), faketools.fake_pmap(jit_result=jit_result):
+        mesh = jax.sharding.Mesh(jax.devices()[:4], "a")
+        split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("a")))
+        for function in total, jax.jit(total), jax.grad(lambda x: total(x)[0] ** 2 / 2):
+            for arg in x, split:
+                assert function(arg).tolist() == [x.sum()] * replicas
+        on_others = pmap(lambda x: x + 1, devices=jax.devices()[:3:-1])
+        assert (on_others(x[:4]) + split[:4]).tolist() == [1, 3, 5, 7]

@@ -33,7 +33,7 @@ def real_outcome(program):
         return outcome(program)
 
 
-def assert_same(got, real):
+def assert_same(got, real, tolerance=None):
     if isinstance(real, Exception):
         kind = next(c for c in type(real).__mro__ if c.__module__ == "builtins")
         assert isinstance(got, kind), f"real JAX raises {real!r}, but got {got!r}"
@@ -43,9 +43,10 @@ def assert_same(got, real):
     assert got[0] == real[0]
     for (dtype, value), (real_dtype, real_value) in zip(got[1], real[1], strict=True):
         assert (dtype, value.shape) == (real_dtype, real_value.shape)
-        if (tolerance := TOLERANCES.get(dtype)) and value.size:
+        if dtype in TOLERANCES and value.size:
+            room = tolerance or TOLERANCES[dtype]
             value, real_value = value.astype(float), real_value.astype(float)
             scale = np.median(np.abs(np.nan_to_num(real_value)))
-            np.testing.assert_allclose(value, real_value, tolerance, tolerance * scale)
+            np.testing.assert_allclose(value, real_value, room, room * scale)
         else:
             assert value.tolist() == real_value.tolist()

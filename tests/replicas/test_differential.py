@@ -78,6 +78,11 @@ def test_shard_map_in_lockstep(name):
         check(name, SHARD_MAP_CASES[name], faketools.lockstep(), NEED_TRACING)
 
 
+@pytest.mark.parametrize("name", SHARD_MAP_CASES)
+def test_shard_map_on_a_fake_mesh(name):
+    check(name, SHARD_MAP_CASES[name], faketools.fake_mesh(8), ())
+
+
 def test_fake_devices_are_like_devices_that_jax_starts_with(tmp_path):
     """This is what makes `fake_devices` fit to be the oracle above."""
     names = [name for name in SHARD_MAP_CASES if "rejects" not in name][::4]

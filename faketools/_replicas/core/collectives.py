@@ -18,7 +18,7 @@ from jax import lax
 
 from faketools._errors import InvalidGroupsError
 from faketools._jax import meshes
-from faketools._jax.types import Aval
+from faketools._jax.types import Aval, Equation
 from faketools._replicas.core import ragged
 from faketools._replicas.core.grid import Grid, Groups
 from faketools._replicas.core.groups import by_group, by_replica, for_each_member
@@ -42,6 +42,12 @@ class CollectiveRule:
     # integers: 0 or the number of one of `problems` (from 1), then what it quotes.
     check: Rule | None = None
     problems: tuple[str, ...] = ()
+
+    @property
+    def public_name(self) -> str:
+        """The function of `jax.lax` that users call."""
+        name = self.primitive.removesuffix("_dynamic")
+        return name.replace("reduce_scatter", "psum_scatter")
 
     def __call__(self, operands: Sequence[jax.Array], params: Params) -> jax.Array:
         if is_key(first := operands[0]) and not self.combine:
@@ -228,6 +234,11 @@ def find(name: str, operands: Sequence[Aval], params: Params) -> CollectiveRule:
     if collective.combine in ("max", "min") and np.dtype(operands[0]).kind == "c":
         raise NotImplementedError(f"{name}: XLA cannot order complex numbers.")
     return collective
+
+
+def is_exchange(equation: Equation) -> bool:
+    """Whether an equation moves data between replicas."""
+    return equation.primitive.name in _COLLECTIVES
 
 
 def is_common(name: str, params: Params) -> bool:

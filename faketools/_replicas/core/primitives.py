@@ -22,6 +22,7 @@ CALLS = frozenset(
         "eval_jaxpr",
         "jit",
         "linear_call",
+        "program_order",
         "remat2",
         "remat_opt",
         "run_state",

@@ -7,12 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import PyTreeDef
 
 from faketools._errors import InvalidAxisNameError
 from faketools._jax import meshes, tracing
-from faketools._jax.arrays import committed_positions, uncommitted_copy
+from faketools._jax.arrays import (
+    committed_positions,
+    is_split_in_order,
+    uncommitted_copy,
+)
 from faketools._jax.compiled.fake_programs import Pmapped, mark_as_pmap
 from faketools._jax.patches.pmap import PmapCall, with_call_wrapped
+from faketools._jax.patches.replica_shards import mark_replicas
 from faketools._replicas.core.errors import NEEDS_A_VALUE
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import Value
@@ -43,6 +49,7 @@ class FakePmapped:
             or request.backend
             or not jax.sharding.get_abstract_mesh().empty
         )
+        self._out_axes: dict[PyTreeDef, list[int | None]] = {}
         self._donated = [i for i, donated in enumerate(call.donated) if donated]
 
         def traced(*args: Any) -> Any:
@@ -87,6 +94,9 @@ class FakePmapped:
         for i in self._donated:
             if args[i] is not given[i] and args[i].is_deleted():
                 given[i].delete()
+        leaves, tree = jax.tree_util.default_registry.flatten(result)
+        if not compiled and (axes := self._out_axes.get(tree)):
+            mark_replicas(leaves, axes)
         return result
 
     def _run(self, engine: Engine, args: Sequence[Any]) -> Any:
@@ -102,6 +112,9 @@ class FakePmapped:
             if not call.request.mode.gives_concrete_values:
                 error.args = (f"{error.args[0]}{_USE_LOCKSTEP}", *error.args[1:])
             raise
+        self._out_axes[tree] = [
+            axis if axis is None or axis >= 0 else None for axis in axes
+        ]
         return jax.tree.unflatten(
             tree,
             [
@@ -149,11 +162,8 @@ class FakePmapped:
                 sharding.mesh.axis_names
             )
         else:
-            mesh = jax.sharding.Mesh(self._devices[: request.size], "replicas")
-            wanted = jax.NamedSharding(mesh, jax.P(*[None] * axis, "replicas"))
-            fits = axis >= array.ndim or array.sharding.is_equivalent_to(
-                wanted, array.ndim
-            )
+            # Which devices hold the slices does not matter: real pmap moves them.
+            fits = axis >= array.ndim or is_split_in_order(array, axis, request.size)
         if not fits:
             raise ValueError(
                 f"pmap: {self._name(index)} is committed to {array.sharding}, which "

@@ -38,7 +38,7 @@ class Exchange:
             self._groups = collectives.checked_groups(self._name, self._groups, size)
 
     def run(self, collective: CollectiveRule, args: Sequence[Stacked]) -> Stacked:
-        self._check_all_take_part()
+        self._check_all_take_part(collective)
         if collective.check:
             self._check_operands(collective, args)
         return self._apply(collective, args)
@@ -65,17 +65,19 @@ class Exchange:
         shared = collective.common and groups is None
         return mapped_rows(on_rows, args, axes, () if shared else axes)
 
-    def _check_all_take_part(self) -> None:
+    def _check_all_take_part(self, collective: CollectiveRule) -> None:
         replicas, active = self._replicas, self._replicas.active
         if active is None or not any(a.whole in self._axes for a in active.axes):
             return
+
+        name = collective.public_name
 
         def report(running: np.ndarray) -> None:
             for group in map(np.array, replicas.grid.groups(self._names, self._groups)):
                 here, elsewhere = group[running[group]], group[~running[group]]
                 if len(here) and len(elsewhere):
                     raise CollectiveMismatchError(
-                        f"{replicas.name_of(here[0])} reached {self._name} at "
+                        f"{replicas.name_of(here[0])} reached {name} at "
                         f"{jaxprs.source_line(self._source)}, but "
                         f"{replicas.name_of(elsewhere[0])} took another branch or had "
                         f"left the loop. {MISMATCH_ADVICE}"
@@ -105,7 +107,7 @@ class Exchange:
             replica = min(np.flatnonzero(failed), key=lambda i: found[i, 0])
             problem, *quoted = found[replica]
             raise CollectiveMismatchError(
-                f"{self._name} at {jaxprs.source_line(self._source)}: "
+                f"{collective.public_name} at {jaxprs.source_line(self._source)}: "
                 f"{replicas.name_of(replica)} "
                 f"{collective.problems[problem - 1].format(*quoted)}."
             )

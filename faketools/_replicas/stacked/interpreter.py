@@ -21,6 +21,7 @@ from faketools._replicas.core import collectives, primitives
 from faketools._replicas.core.value import zeros
 from faketools._replicas.stacked import blocks, control_flow
 from faketools._replicas.stacked.exchange import Exchange
+from faketools._replicas.stacked.messages import Messages
 from faketools._replicas.stacked.replicas import Replicas
 from faketools._replicas.stacked.values import (
     Axis,
@@ -62,24 +63,42 @@ class Interpreter(Replicas):
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Stacked]) -> list[Stacked]:
         args = [Stacked(arg.array, arg.axes) for arg in args]
+        messages = Messages(self)
+        results = self._inline(jaxpr, args, messages)
+        messages.check_all_received()
+        return results
+
+    def _inline(
+        self, jaxpr: Jaxpr, args: Sequence[Stacked], messages: Messages
+    ) -> list[Stacked]:
         known = dict(zip(jaxpr.invars, args, strict=True))
         known.update(zip(jaxpr.constvars, map(_constant, jaxpr.consts), strict=True))
 
         def read(atom: jaxprs.Atom) -> Stacked:
-            return (
-                _constant(atom.val) if isinstance(atom, core.Literal) else known[atom]
-            )
+            if isinstance(atom, core.Literal):
+                return _constant(atom.val)
+            return known[atom]
 
-        for equation in jaxpr.eqns:
+        for index, equation in enumerate(jaxpr.eqns):
+            name, operands = equation.primitive.name, list(map(read, equation.invars))
             with jaxprs.context_of(equation), meshes.no_mesh():
-                results = self._apply(equation, [read(v) for v in equation.invars])
+                if name in primitives.CALLS:
+                    with self.grid.inside():
+                        called = primitives.called_jaxpr(
+                            name, equation.params, operands
+                        )
+                    results = self._inline(*called, messages)
+                elif name == "psend":
+                    results = [messages.send(equation, *operands)]
+                elif name == "precv":
+                    results = [messages.receive(jaxpr, index, known)]
+                else:
+                    results = self._apply(equation, operands)
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def _apply(self, equation: Equation, args: list[Stacked]) -> list[Stacked]:
         name, params = equation.primitive.name, equation.params
-        if name in primitives.CALLS:
-            return self.run(*primitives.called_jaxpr(name, params, args))
         if name in control_flow.RULES:
             return control_flow.RULES[name](self, equation, args)
         if name == "shard_map":

@@ -72,7 +72,9 @@ def _jaxpr(grid: Grid, jaxpr: Jaxpr, inputs: Sequence[_Node]) -> list[_Node]:
 def _equation(grid: Grid, equation: Equation, inputs: list[_Node]) -> list[_Node]:
     name, params = equation.primitive.name, equation.params
     if name in primitives.CALLS:
-        return _jaxpr(grid, *primitives.called_jaxpr(name, params, inputs))
+        with grid.inside():
+            called = primitives.called_jaxpr(name, params, inputs)
+        return _jaxpr(grid, *called)
     if name in _RULES:
         return _RULES[name](grid, equation, inputs)
     if name in meshes.CASTS or name in primitives.UNCHANGED:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -360,6 +361,40 @@ def case_rejects_all_gather_in_uneven_groups():
 
 def case_rejects_ppermute_out_of_range():
     return run(lambda x: lax.ppermute(x, "i", [(0, 5)]), ints(4))
+
+
+def case_checkpoint_policy_around_pmap():
+    def body(x, w):
+        kept = checkpoint_name(jnp.exp(x * w), "kept")
+        return jnp.tanh(3 * kept) * lax.pmean(jnp.sin(x), "i")
+
+    def saved_and_gradients(policy):
+        mapped = jax.pmap(body, "i", in_axes=(0, None))
+        y, pull_back = jax.vjp(jax.checkpoint(mapped, policy=policy), x, x[0])
+        return len(jax.tree.leaves(pull_back)), pull_back(y)
+
+    x, policies = floats(4, 3), jax.checkpoint_policies
+    named = policies.save_only_these_names("kept")
+    return [saved_and_gradients(each) for each in (named, policies.nothing_saveable)]
+
+
+def case_values_gathered_in_groups_meet_other_values():
+    def f(x, shared):
+        halves, odd_even, mixed = (
+            lax.all_gather(x, "i", axis_index_groups=groups)
+            for groups in ([[0, 1], [2, 3]], [[0, 2], [1, 3]], PAIRS)
+        )
+        carried = lax.scan(lambda c, y: (c + halves * y, c), mixed, odd_even)
+        again = lax.psum(mixed * shared, "i", axis_index_groups=[[0, 1], [2, 3]])
+        first = lax.cond(halves.sum() > 0, lambda: mixed, lambda: odd_even + x)
+        return halves @ x, halves * odd_even * mixed, carried, again, first
+
+    return run(f, floats(4, 3), floats(3), in_axes=(0, None))
+
+
+def case_shifts_in_both_directions():
+    pairs = ring(4, -1), ring(4, 2), ring(4)[:3], ring(4, -1)[1:], ring(4, 2)[2:], []
+    return run(lambda x: [lax.ppermute(x, "i", perm) for perm in pairs], ints(4, 2))
 
 
 def case_rejects_pmax_of_complex():

@@ -31,6 +31,15 @@ def case_split_argument_under_jit():
     return jax.jit(jax.pmap(step, "i"))(split(floats(4, 3)))
 
 
+def case_argument_split_over_other_devices():
+    x, devices = split(floats(4, 3)), jax.devices()
+    return run(step, x, devices=devices[3::-1]), run(step, x, devices=devices[4:])
+
+
+def case_rejects_argument_split_over_more_devices():
+    return run(jnp.sin, put(floats(4, 2), auto_mesh(a=4, b=2), P("a", "b")))
+
+
 def case_grad_of_split_argument():
     x = split(floats(4, 3))
     return jax.grad(loss)(x), jax.jit(jax.grad(loss))(x)

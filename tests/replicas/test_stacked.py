@@ -1,0 +1,119 @@
+"""The cost of the stacked engine: memory, program size and work at lowering."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+
+import faketools
+from faketools._jax import jaxprs
+from faketools._replicas.stacked import interpreter, whole_program
+from faketools._replicas.stacked.values import Stacked
+
+REPLICAS = np.arange(4096)
+
+
+def on_one_device(body, shape, in_specs, out_specs, *avals):
+    """Returns `shard_map(body)` on a mesh of `shape`, as a program for one device."""
+    mesh = jax.sharding.AbstractMesh(shape, ("data", "model"), (AxisType.Auto,) * 2)
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    jaxpr = jax.make_jaxpr(mapped)(*avals)
+
+    def run(*args):
+        results = whole_program.evaluate(jaxpr, list(map(Stacked, args)), "cpu")
+        return [result.array for result in results]
+
+    return jax.jit(run)
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        REPLICAS.reshape(2, -1),
+        REPLICAS.reshape(-1, 2).T,
+        np.random.default_rng(0).permutation(REPLICAS).reshape(2, -1),
+    ],
+    ids=["neighbours", "alternate", "shuffled"],
+)
+def test_a_grouped_gather_is_stored_once_for_each_group(groups):
+    def body(x):
+        gathered = lax.all_gather(x, "i", axis_index_groups=groups.tolist())
+        return x @ (gathered.T @ gathered)
+
+    x = np.random.default_rng(1).normal(size=(4096, 64)).astype(np.float32)
+    with faketools.fake_pmap():
+        compiled = jax.pmap(body, "i").lower(x).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes
+        got = compiled(x)
+    for group in groups:
+        np.testing.assert_allclose(
+            got[group], x[group] @ (x[group].T @ x[group]), 0, 0.1
+        )
+
+
+def layer(x, w):
+    size = lax.axis_size("data")
+    x = lax.ppermute(x, "data", [(i, (i + 1) % size) for i in range(size)])
+    hidden = x @ lax.all_gather(w, "data", tiled=True)
+    return lax.psum(hidden * lax.axis_index("data"), "model")
+
+
+def lowered_layer(data):
+    x, w = floats(data, 1024), floats(1024, 1024)
+    specs = (P("data"), P("data", "model")), P("data")
+    return on_one_device(layer, (data, 8), *specs, x, w).lower(x, w)
+
+
+def test_a_gather_over_one_axis_is_not_stored_along_it():
+    memory = lowered_layer(512).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 3 * memory.argument_size_in_bytes
+
+
+def test_the_program_does_not_grow_with_the_mesh():
+    small, large = (lowered_layer(data).as_text() for data in (4, 512))
+    assert small.count("\n") == large.count("\n")
+    assert len(large) < 1.1 * len(small)
+
+
+def nested(x, depth=12):
+    def turn(carry, _):
+        inner = lambda: nested(x, depth - 1) if depth else x
+        return carry + lax.cond(carry >= 0, inner, lambda: 0.0), None
+
+    return lax.scan(turn, 0.0, length=1)[0]
+
+
+def shifting(x):
+    turn = lambda carry, _: ([x, *map(jnp.sin, carry[:-1])], None)
+    return lax.scan(turn, [0.0] * 40, length=40)[0][-1]
+
+
+@pytest.mark.parametrize("body", [nested, shifting])
+def test_lowering_visits_each_equation_about_once(body, monkeypatch):
+    visits, real = [], interpreter.Interpreter._apply
+    counted = lambda *args: (visits.append(1), real(*args))[1]
+    monkeypatch.setattr(interpreter.Interpreter, "_apply", counted)
+    with faketools.fake_pmap():
+        jax.pmap(body).lower(np.ones(4, np.float32))
+    assert 0 < len(visits) <= len(list(jaxprs.equations(jax.make_jaxpr(body)(1.0))))
+
+
+def test_replicas_that_would_deadlock_are_named_with_their_coordinates():
+    def body(x):
+        alone = (lax.axis_index("data") == 1) & (lax.axis_index("model") == 2)
+        return lax.cond(alone, lambda: x, lambda: x * lax.psum(x, "model"))
+
+    x, spec = np.ones((2, 4), np.float32), P("data", "model")
+    with pytest.raises(jax.errors.JaxRuntimeError) as raised:
+        jax.block_until_ready(on_one_device(body, (2, 4), spec, spec, x)(x))
+    jax._src.dispatch.runtime_tokens.clear()  # JAX would raise it again at exit.
+    message = str(raised.value).rpartition("CollectiveMismatchError")[2]
+    assert "replica 4 (data=1, model=0) reached psum at" in message
+    assert "test_stacked.py" in message
+    assert "but replica 6 (data=1, model=2) took another branch" in message
