@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faketools._jax.private import private
+from faketools._jax.releases import single_device_sharding
 from faketools._jax.tracers import concrete_array_type
 from faketools._util.prng_keys import is_key
 
@@ -27,7 +28,7 @@ def from_host(
     put = private("interpreters.pxla", "batched_device_put")
     if sharding is None:
         device = private("interpreters.pxla", "get_default_device")()
-        alone = jax.sharding.make_single_device_sharding(device)
+        alone = single_device_sharding(device)
         return put(aval, alone, pieces, [device], committed=False)
     aval = private("core", "update_aval_with_sharding")(aval, sharding)
     return put(aval, sharding, pieces, list(sharding.mesh.devices.flat))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -192,8 +193,10 @@ def without_refs(jaxpr: Jaxpr) -> Jaxpr:
 
 def discharged(jaxpr: Jaxpr) -> Jaxpr:
     """Takes values for references, and returns their last values after the outputs."""
-    result: Jaxpr = private("state.discharge", "discharge_state")(jaxpr)
-    return result
+    discharge = private("state.discharge", "discharge_state")
+    if "consts" in inspect.signature(discharge).parameters:  # JAX 0.9
+        return _closed_type()(*discharge(jaxpr.jaxpr, jaxpr.consts))
+    return discharge(jaxpr)
 
 
 def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:

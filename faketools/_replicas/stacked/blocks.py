@@ -15,6 +15,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from faketools._jax import jaxprs, meshes
+from faketools._jax.releases import partitions
 from faketools._jax.types import Equation
 from faketools._replicas.core import collectives
 from faketools._replicas.core.grid import Grid
@@ -33,7 +34,7 @@ Split = Sequence[tuple[Axis, ...]]
 
 def split_of(mesh: AbstractMesh | Mesh, spec: PartitionSpec) -> Split:
     """Returns the axes that `spec` names for each dimension."""
-    entries = (e if isinstance(e, tuple) else (e,) for e in spec.partitions)
+    entries = (e if isinstance(e, tuple) else (e,) for e in partitions(spec))
     return [axes_of(mesh, (n for n in e if n in mesh.axis_names)) for e in entries]
 
 
