@@ -10,11 +10,27 @@ from typing import Any
 import jax
 
 from faketools._jax.extend import core, source_info_util
-from faketools._jax.private import private
-from faketools._jax.types import Equation, Jaxpr as Jaxpr
+from faketools._jax.private import private, private_module
+from faketools._jax.types import (
+    Aval,
+    Equation,
+    Jaxpr as Jaxpr,
+    Trace,
+)
 
 Flags = Sequence[bool]
 Atom = core.Var | core.Literal
+
+
+class TypedTracer(jax.core.Tracer):  # type: ignore[type-arg]
+    """A tracer that is given its type. JAX 0.9 leaves it to subclasses to hold one."""
+
+    _HOLDS_TYPE = "aval" in inspect.signature(jax.core.Tracer.__init__).parameters
+    __slots__ = () if _HOLDS_TYPE else ("aval",)
+
+    def __init__(self, trace: Trace, aval: Aval) -> None:
+        super().__init__(*((trace, aval) if self._HOLDS_TYPE else (trace,)))
+        self.aval = aval
 
 
 def _partial_eval(name: str) -> Any:
@@ -209,7 +225,9 @@ def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:
 def ready_to_run(jaxpr: Jaxpr) -> Jaxpr:
     """Expands high-level primitives and drops dead code, as `jit` does."""
     if jaxpr.is_high:
-        jaxpr = without_refs(_partial_eval("lower_jaxpr2")(jaxpr))
+        newer = hasattr(private_module("interpreters.partial_eval"), "lower_jaxpr2")
+        expand = _partial_eval("lower_jaxpr2" if newer else "lower_jaxpr")
+        jaxpr = without_refs(expand(jaxpr))
     return pruned(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0]
 
 

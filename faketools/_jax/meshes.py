@@ -52,6 +52,8 @@ def manual_region(mesh: AbstractMesh, *, check_vma: bool = False) -> Iterator[No
     sizes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
     with (
         private("core", "extend_axis_env_nd")(sizes),
+        # A transformation may get here under a mesh of another size, which JAX refuses.
+        jax.sharding.use_abstract_mesh(private("mesh", "empty_abstract_mesh")),
         jax.sharding.use_abstract_mesh(mesh),
         private("config", "_check_vma")(check_vma),
     ):

@@ -47,7 +47,7 @@ def run_eagerly(call: PmapCall, args: list[Value]) -> Outcome:
     return as_outputs(results, grid, [axis is not None for axis in axes]), tree, axes
 
 
-class StackedTracer(jax.core.Tracer):  # type: ignore[type-arg]
+class StackedTracer(jaxprs.TypedTracer):
     """One value of every replica. Assertions read `val` and `batch_dim`."""
 
     __slots__ = ("value",)

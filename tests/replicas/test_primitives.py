@@ -148,6 +148,8 @@ WITHOUT_A_BODY = {
     "cudnn_fusion",
     "dot_product_attention_bwd",
     "dot_product_attention_fwd",
+    # `evaluated_jaxpr` binds this, but some versions inline it at once.
+    "eval_jaxpr",
     # This never runs: the gradient of `high_level_primitive` makes and transposes it.
     "call_hi_primitive_linearized",
 }

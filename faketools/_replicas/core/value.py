@@ -17,7 +17,6 @@ class Value(NamedTuple):
     array: Any
     # Whether axis 0 is the replica. If not, all replicas share `array`.
     stacked: bool = False
-    axes = ()
 
     def per_replica(self, size: int) -> Any:
         return self.array if self.stacked else lax.broadcast(self.array, (size,))

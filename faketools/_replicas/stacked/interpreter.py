@@ -62,7 +62,6 @@ class Interpreter(Replicas):
     """Traces, for one device, what the replicas of `grid` would compute."""
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Stacked]) -> list[Stacked]:
-        args = [Stacked(arg.array, arg.axes) for arg in args]
         messages = Messages(self)
         results = self._inline(jaxpr, args, messages)
         messages.check_all_received()
