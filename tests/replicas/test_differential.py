@@ -43,7 +43,7 @@ PMAP_FAKES = {
     "uncompiled": (faketools.fake_pmap(jit_result=False), UNCOMPILED),
     "lockstep": (
         faketools.lockstep(),
-        UNCOMPILED | {"rejects_traced_branch"},
+        UNCOMPILED | {"rejects_traced_branch", "checkpoint_policy_around_pmap"},
     ),
 }
 NEED_TRACING = {"blocks_keep_their_rank", "rejects_scan_carry_that_becomes_varying"}
