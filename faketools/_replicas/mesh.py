@@ -30,7 +30,8 @@ def fold(
         {
             index: _spread(value, aval)
             for index, (value, aval) in enumerate(results)
-            if value.axes and value.array.dtype != jax.dtypes.float0
+            if (value.axes or blocks.unreduced_axes(aval))
+            and value.array.dtype != jax.dtypes.float0
         },
     )
 
@@ -45,6 +46,7 @@ def _stacked(spread: Spread, aval: Aval) -> Stacked:
 def _spread(value: Stacked, aval: Aval) -> tuple[Spread, jax.Array]:
     if is_key(value.array):
         value = Stacked(jax.random.key_data(value.array), value.axes)
+    value = value.widened(blocks.unreduced_axes(aval))
     axes = whole_axes([value])
     by_device = value.over(axes)
     spread = Spread(tuple((a.position, a.name, a.size) for a in axes), by_device)

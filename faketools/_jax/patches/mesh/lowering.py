@@ -87,8 +87,32 @@ def program_of(module: object) -> Program | None:
     return _programs.get(module)
 
 
-def lowering_folded(fold: Fold) -> contextlib.AbstractContextManager[None]:
-    return wrapped(_MLIR, "lower_jaxpr_to_module", functools.partial(_lower, fold))
+@contextlib.contextmanager
+def lowering_folded(fold: Fold) -> Iterator[None]:
+    with (
+        wrapped(_MLIR, "lower_jaxpr_to_module", functools.partial(_lower, fold)),
+        wrapped("callback", "emit_python_callback", _emit_callback),
+    ):
+        yield
+
+
+def _emit_callback(
+    original: Callable[..., object],
+    context: LoweringRuleContext,
+    callback: Callable[..., object],
+    *args: object,
+    **options: object,
+) -> object:
+    """One device may call back on the caller's thread, where a mesh may be set."""
+
+    def as_on_a_device_thread(*operands: object) -> object:
+        with meshes.no_mesh():
+            return callback(*operands)
+
+    is_ours = is_adopted(context.module_context.backend)
+    return original(
+        context, as_on_a_device_thread if is_ours else callback, *args, **options
+    )
 
 
 def _lower(
