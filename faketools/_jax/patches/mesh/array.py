@@ -1,8 +1,8 @@
 """An array on stand-in devices: one buffer, and the sharding that it would have."""
 
 import functools
-import inspect
 import math
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, Sharding, make_single_device_sharding
 from numpy.typing import NDArray
 
+from faketools._jax.patches import host_sync
 from faketools._jax.patches.mesh.devices import on_stand_ins, real_device
 from faketools._jax.private import private
 from faketools._jax.types import Aval
@@ -81,6 +82,7 @@ class MeshArray(jax.Array):
 
     @property
     def _value(self) -> NDArray[np.generic]:
+        host_sync.note_read(self)
         self._check_if_deleted()
         if is_unreduced(self.sharding):
             raise NotImplementedError("An unreduced array has no one value to fetch.")
@@ -314,4 +316,4 @@ def _from_the_buffer(name: str) -> property:
 
 def _is_written_in_python(member: object) -> bool:
     function = member.fget if isinstance(member, property) else member
-    return inspect.isfunction(function) or isinstance(function, jax.stages.Wrapped)
+    return isinstance(function, types.FunctionType | type | jax.stages.Wrapped)

@@ -47,12 +47,15 @@ class FoldedExecutable:
         real: Any,
         compile_again: Callable[[Folded], Any],
         signature: propagation.Signature,
-        unknown: frozenset[Aspect],
+        chosen: Sequence[bool],
+        is_guess: bool,
     ) -> None:
         self.real = real
         self.program = program
         self.extra_count = len(program.folded.extra_avals) if program else 0
-        self.unknown = unknown
+        # For each result, whether the compiler chooses its sharding.
+        self.chosen = chosen
+        self.is_guess = is_guess
         self.variants: dict[SpreadArguments, tuple[Folded, object]] = {}
         self._compile_again = compile_again
         self._signature = signature
@@ -114,14 +117,11 @@ def _compile(
                 "devices and with constant shapes. Use fake_devices."
             )
     build = options.executable_build_options
-    chosen_by_compiler = len(device_list) > 1 and any(
-        (
-            *build.allow_spmd_sharding_propagation_to_parameters,
-            *build.allow_spmd_sharding_propagation_to_output,
-        )
-    )
-    signature = propagation.propagate(module) if chosen_by_compiler else None
-    guessed = chosen_by_compiler and not (signature and program and program.uses_shardy)
+    for_arguments = build.allow_spmd_sharding_propagation_to_parameters
+    for_results = build.allow_spmd_sharding_propagation_to_output
+    is_open = len(device_list) > 1 and any((*for_arguments, *for_results))
+    signature = propagation.propagate(module) if is_open else None
+    is_guess = is_open and not (signature and program and program.uses_shardy)
 
     xla = private("lib", "xla_client")
     device = real_device(device_list[0])
@@ -144,7 +144,8 @@ def _compile(
         else for_one_device(module, host_callbacks),
         compile_folded,
         signature or propagation.declared(module),
-        frozenset({Aspect.SHARDING} if guessed else ()),
+        [is_open and each for each in for_results],
+        is_guess,
     )
 
 
@@ -178,7 +179,9 @@ def _run(call: Any, *args: object) -> list[object]:
     variant = executable.variant(
         tuple((i, array.label.spread_axes) for i, array in spread.items())
     )
-    unknown = executable.unknown | unknown_about(*used, spread_kept=bool(variant))
+    unknown = unknown_about(*used, spread_kept=bool(variant))
+    if executable.is_guess:
+        unknown |= {Aspect.SHARDING}
     folded, real = variant or executable.variant(()) or (None, executable.real)
     added = [array.by_device for array in spread.values()] if variant else []
     if folded and (added or folded.extra_avals):
@@ -192,8 +195,10 @@ def _run(call: Any, *args: object) -> list[object]:
     if call.mut:
         returned = iter(results)
         written = [next(returned) if i is None else used[i] for i in call.mut.out_mut]
-    for each in written if unknown else ():
-        mark_unknown(each, unknown)
+    if unknown:
+        chosen = executable.chosen[len(call.ordered_effects) :]
+        for each, is_chosen in zip(written, chosen, strict=True):
+            mark_unknown(each, unknown if is_chosen else unknown - {Aspect.SHARDING})
     for index, axes in folded.spread_results.items() if folded else ():
         by_device, differs = next(extra), next(extra)
         with jax.transfer_guard("allow"):

@@ -53,8 +53,8 @@ def _keep_usable(fold: lowering.Fold, used: array.MeshArray) -> None:
 
 
 def _why_unknown(subject: object, aspect: Aspect) -> str | None:
-    if aspect is Aspect.COMPILED:
-        return _RUNS_ON_ONE_DEVICE if _is_folded(subject) else None
+    if isinstance(subject, jax.stages.Lowered | jax.stages.Compiled):
+        return _why_unknown_of_program(subject, aspect)
     found = array.mesh_array_in(subject)
     if found is None:
         return None
@@ -73,18 +73,19 @@ _RUNS_ON_ONE_DEVICE = (
     "memory use of real devices. Use fake_devices or fake_pod"
 )
 _SHARDING_WAS_GUESSED = (
-    "the compiler chooses this sharding on Auto axes, and fake_mesh can follow it only "
-    "with the Shardy partitioner. Use fake_devices or fake_pod"
+    "the compiler chooses this sharding on Auto axes, and fake_mesh could not follow "
+    "its choice with the Shardy partitioner. Use fake_devices or fake_pod"
 )
 
 
-def _is_folded(program: Any) -> bool:
-    if isinstance(program, jax.stages.Compiled):
-        executable = getattr(program._executable, "xla_executable", None)
-        return (
-            type(executable) is executables.FoldedExecutable
-            and executable.program is not None
-        )
+def _why_unknown_of_program(program: Any, aspect: Aspect) -> str | None:
     if isinstance(program, jax.stages.Lowered):
-        return lowering.program_of(program._lowering.stablehlo()) is not None
-    return False
+        is_folded = lowering.program_of(program._lowering.stablehlo()) is not None
+    else:
+        executable = getattr(program._executable, "xla_executable", None)
+        if type(executable) is not executables.FoldedExecutable:
+            return None
+        if aspect is Aspect.SHARDING and executable.is_guess:
+            return _SHARDING_WAS_GUESSED
+        is_folded = executable.program is not None
+    return _RUNS_ON_ONE_DEVICE if aspect is Aspect.COMPILED and is_folded else None

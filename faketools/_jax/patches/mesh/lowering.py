@@ -20,7 +20,13 @@ from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
 
 _MLIR = "interpreters.mlir"
 # JAX cannot lower these for a CPU. The engine runs them, so a placeholder will do.
-_NOT_FOR_CPUS = ("pbroadcast_p", "pbroadcast_start_p", "precv_p", "psend_p")
+_NOT_FOR_CPUS = (
+    "pbroadcast_p",
+    "pbroadcast_dynamic_p",
+    "pbroadcast_start_p",
+    "precv_p",
+    "psend_p",
+)
 
 # Options of a lowering with an entry for each value, and what an added value gets.
 _FOR_EACH_ARGUMENT = {

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faketools._jax.private import private, private_module
+from faketools._jax.private import private
 
 
 class Signature(NamedTuple):
@@ -29,17 +29,32 @@ class _Part(NamedTuple):
     stop: int
 
 
+# XLA simplifies a program first, which may open a way for a sharding: two reshapes
+# that cancel are an example.
+_PASSES = (
+    "builtin.module(stablehlo-legalize-to-hlo, canonicalize, "
+    "hlo-legalize-to-stablehlo, sdy-propagation-pipeline)"
+)
+
+
 def propagate(module: Any) -> Signature | None:
-    """Returns None if Shardy does not accept the program."""
-    ir = private("lib.mlir", "ir")
+    """Returns None if the passes do not accept the program."""
     with module.context:
         program = module.operation.clone()
-        passes = private("lib.mlir", "passmanager").PassManager
         try:
-            passes.parse("builtin.module(sdy-propagation-pipeline)").run(program)
-        except ir.MLIRError:
+            _pass_manager().run(program)
+        except private("lib.mlir", "ir").MLIRError:
             return None
         return _signature_of(program)
+
+
+def _pass_manager() -> Any:
+    parse = private("lib.mlir", "passmanager").PassManager.parse
+    try:
+        return parse(_PASSES)
+    except ValueError:
+        private("lib.mlir.dialects", "mhlo").register_mhlo_passes()
+        return parse(_PASSES)
 
 
 def declared(module: Any) -> Signature:
@@ -63,7 +78,7 @@ def _signature_of(program: Any) -> Signature:
 
 
 def _hlo_sharding(attributes: Any, symbols: Any) -> Any:
-    xla, sdy = private("lib", "xla_client"), private_module("lib.mlir.dialects").sdy
+    xla, sdy = private("lib", "xla_client"), private("lib.mlir.dialects", "sdy")
     if "sdy.sharding" not in attributes:
         return xla.HloSharding.replicate()
     sharding = sdy.TensorShardingAttr(attributes["sdy.sharding"])
