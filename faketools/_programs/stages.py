@@ -1,6 +1,6 @@
 """Gets from what a user passes as a program to JAX's stage, and to its HLO."""
 
-import contextlib
+import copy
 import inspect
 from types import MemberDescriptorType
 
@@ -24,25 +24,38 @@ def unwrapped(program: object, _depth: int = 3) -> Stage | None:
         return program
     if not _depth or not _acts_as_stage(program):
         return None
-    held = (unwrapped(value, _depth - 1) for value in _fields(program))
+    held = (unwrapped(value, _depth - 1) for value in _fields(program).values())
     found = {id(stage): stage for stage in held if stage is not None}
     return found.popitem()[1] if len(found) == 1 else None
 
 
 def _acts_as_stage(value: object) -> bool:
     """Tells a wrapper from an object, such as a trainer, that only owns a program."""
-    methods = "lower", "compile", "as_text", "__call__"
-    return not inspect.isclass(value) and any(hasattr(type(value), m) for m in methods)
+    has_method = any(hasattr(type(value), m) for m in ("lower", "compile", "as_text"))
+    return has_method or (callable(value) and not inspect.isclass(value))
 
 
-def _fields(value: object) -> list[object]:
-    fields = list(getattr(value, "__dict__", {}).values())
-    for kind in type(value).__mro__:
-        for slot in vars(kind).values():
-            if isinstance(slot, MemberDescriptorType) and "__slots__" in vars(kind):
-                with contextlib.suppress(AttributeError):  # It is not set.
-                    fields.append(slot.__get__(value))
-    return fields
+def _fields(value: object) -> dict[str, object]:
+    slots = [
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, slot in vars(kind).items()
+        if isinstance(slot, MemberDescriptorType)
+    ]
+    names = [*getattr(value, "__dict__", ()), *slots]
+    return {name: getattr(value, name, None) for name in names}
+
+
+def rewrapped(program: object, stage: Stage) -> object:
+    """Returns a copy of a wrapper that holds `stage` in place of its own."""
+    if isinstance(program, Traced | Lowered | Compiled):
+        return stage
+    twin = copy.copy(program)
+    for name, value in _fields(program).items():
+        if unwrapped(value) is not None:
+            object.__setattr__(twin, name, rewrapped(value, stage))  # It may be frozen.
+    return twin
 
 
 def compiled_of(caller: str, program: object) -> Compiled:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from faketools._programs import hlo
 from faketools._programs.hlo import Array, Computation, Instruction, Module
 
-_REARRANGES = ("bitcast", "copy", "reshape", "transpose")
+_REARRANGES = ("bitcast", "broadcast", "copy", "reshape")
 _REDUCTIONS = ("all-reduce", "reduce-scatter")
 _NARROW = re.compile(r"bf16|f[468]e\w+")
 
@@ -56,7 +56,7 @@ def _types_after(
     for user in scope.users[value.name]:
         if _is_xlas_conversion(user):
             yield hlo.arrays(user.shape)[0].dtype
-        elif user.opcode in _REARRANGES and user is not scope.root:
+        elif user.opcode in (*_REARRANGES, "transpose") and user is not scope.root:
             yield from _types_after(module, scope, user)
         elif user.opcode == "fusion":
             body = module.called(user, "calls")
@@ -69,8 +69,9 @@ def _types_after(
 def _type_before(module: Module, scope: Computation, value: Instruction) -> str | None:
     """Returns the type from which XLA has converted `value`, if it has."""
     callers: list[tuple[Computation, Instruction]] = []
-    while not _is_xlas_conversion(value):
-        if value.opcode in _REARRANGES:
+    while not _is_xlas_conversion(value) or value.metadata():
+        is_xlas_transpose = value.opcode == "transpose" and not value.metadata()
+        if value.opcode in _REARRANGES or is_xlas_transpose:
             value = scope[value.operands()[0]]
         elif value.opcode == "fusion":
             callers.append((scope, value))

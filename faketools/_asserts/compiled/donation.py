@@ -6,16 +6,17 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Unpack
+from typing import NamedTuple, Unpack, cast
 
 import jax
+from jax.sharding import Sharding
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.compiled.jitted_call import ARRAYS, Call
 from faketools._asserts.placement.sharding_text import sharding_text
 from faketools._jax.compiled import executables, shared_buffers
-from faketools._jax.unknowns import Aspect
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._programs import stages
 from faketools._programs.state_pairs import same_type, state_pairs
 from faketools._util.text import brief, bytes_text, describe, table
@@ -155,13 +156,16 @@ class Donation:
 
     def losses(self, chosen: Sequence[int]) -> dict[int, Loss]:
         """Returns, for each of these leaves whose buffer is not reused, the reason."""
-        leaves.refuse_unknown(self.compiled, Aspect.COMPILED)
+        leaves.refuse_unknown(self.compiled, Aspect.SHARDING)
         parameters = executables.used_arguments(self.compiled)
         try:
             aliased = stages.modules_of(self.compiled)[0].aliased_parameters()
         except ValueError as error:
             raise Misuse(f"the program cannot be checked: {error}") from None
         reused = {i for i, number in parameters.items() if number in aliased}
+        if why_unknown(self.compiled, Aspect.COMPILED):
+            # It is compiled for one device, where a change of sharding costs nothing.
+            reused = {i for i in reused if not self._change(i)}
         twins = shared_buffers.sharing({i: self.given[i] for i in parameters})
         losses, left_out = {}, []
         for i in chosen:
@@ -248,7 +252,7 @@ class Donation:
         return leaves.paths(self.call.stage.out_info)
 
     @functools.cached_property
-    def _shardings(self) -> list[list[jax.sharding.Sharding]]:
+    def _shardings(self) -> list[list[Sharding]]:
         """Those of the arguments, with None for an unused one, and of the results."""
-        sides = self.compiled.input_formats, self.compiled.output_formats
-        return [[each.sharding for each in jax.tree.leaves(side)] for side in sides]
+        sides = executables.formats(self.compiled)
+        return [[cast(Sharding, each.sharding) for each in side] for side in sides]

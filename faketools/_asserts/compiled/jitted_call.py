@@ -210,6 +210,7 @@ class _Jitted:
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.__wrapped__ = function
+        self.__name__ = getattr(function, "__name__", "fn")
 
     def __call__(self, *args: object) -> object:
         return self.__wrapped__(*args)
@@ -230,5 +231,5 @@ class _Jitted:
             updates = [x for x in jax.tree.leaves(arguments) if id(x) not in old]
             return (result, arrays_of(updates)) if updates else result
 
-        function.__name__ = getattr(self.__wrapped__, "__name__", "fn")
+        function.__name__ = self.__name__
         return jax.jit(function).lower(*map(arrays_of, args))

@@ -24,6 +24,7 @@ from faketools._asserts.placement.sharding_text import (
     layout_text,
     sharding_text,
 )
+from faketools._jax.compiled import executables
 from faketools._jax.compiled.layouts import is_plain, row_major, stored_layout
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect
@@ -220,9 +221,8 @@ def _check_preserved(donation: Donation) -> None:
         "Return the state in the shape and dtype it came in, or do not donate it.",
     )
     compiled = donation.compiled
-    leaves.refuse_unknown(compiled, Aspect.COMPILED)
-    taken = jax.tree.leaves(compiled.input_formats)
-    returned = jax.tree.leaves(compiled.output_formats)
+    leaves.refuse_unknown(compiled, Aspect.SHARDING, Aspect.LAYOUT)
+    taken, returned = executables.formats(compiled)
     check(
         {
             i: f"{change} as {donation.result_name(i)}"

@@ -1,16 +1,18 @@
 """`assert_lowers_for`: JAX can express a function for an accelerator."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Unpack
+from typing import Unpack, cast
 
 import jax
+from jax.stages import Traced
 
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.compiled.jitted_call import Call
 from faketools._jax.compiled.operations import stack_of_failed_lowering
-from faketools._jax.patches.other_platforms import lowering_for
+from faketools._jax.patches.other_platforms import preparing_for
 from faketools._programs.sources import own_frames, own_line
 from faketools._util.text import brief, clip
 
@@ -28,7 +30,8 @@ def assert_lowers_for(
 
     It finds operations that a platform lacks, and Pallas kernels that JAX rejects for
     it. No accelerator's compiler runs, so what only that would refuse, such as a kernel
-    that needs too much memory, passes; `fake_pod` finds those. Nothing is run.
+    that needs too much memory, passes; `fake_pod` finds those. Nothing is run. A
+    kernel that asks which chip it is on is told a TPU v5p or an H100.
 
     Args:
         fn: A function, which is jitted if it is not yet. A wrapper such as `nnx.jit`
@@ -52,22 +55,45 @@ def assert_lowers_for(
     names = _names(platforms)
     call = Call.jitting(fn, args)
     call.check_inputs()
-    traced = call.stage
-    if not isinstance(traced, jax.stages.Traced):
+    if call.is_compiled:
         raise Misuse("an executable cannot be lowered again. Pass its function.")
+    traced = _traced(call, names)
     errors = {}
     for name in names:
         try:
-            with jax.disable_jit(False), lowering_for(name):
-                traced.lower(lowering_platforms=(name,))
+            with jax.disable_jit(False), preparing_for(name):
+                each = traced[name]
+                if isinstance(each, Exception):
+                    raise each
+                each.lower(lowering_platforms=(name,))
+        except Warning:  # The caller has made it an error, but the function lowers.
+            raise
         except Exception as error:
             errors[name] = error
     if errors:
+        title = getattr(call.function, "__name__", "the function")
         raise Failure(
-            f"{traced.fun_name} does not lower for {' or '.join(errors)}",
+            f"{title} does not lower for {' or '.join(errors)}",
             *(f"  {name}  {_error_text(error)}" for name, error in errors.items()),
             "Use another operation there; jax.lax.platform_dependent can choose one.",
         )
+
+
+def _traced(call: Call, platforms: list[str]) -> dict[str, Traced | Exception]:
+    """Traces once, or else for each platform: a kernel may ask which chip it is on."""
+    try:
+        return dict.fromkeys(platforms, cast(Traced, call.stage))
+    except Exception:
+        traced: dict[str, Traced | Exception] = {}
+        for name in platforms:
+            try:
+                with preparing_for(name):
+                    traced[name] = cast(Traced, dataclasses.replace(call).stage)
+            except Exception as error:
+                traced[name] = error
+        if not any(isinstance(each, Traced) for each in traced.values()):
+            raise
+        return traced
 
 
 def _names(platforms: object) -> list[str]:

@@ -6,7 +6,7 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar, Unpack, overload
+from typing import TypeVar, Unpack, cast, overload
 
 import jax
 import numpy as np
@@ -24,17 +24,19 @@ from faketools._asserts.common.shape_patterns import is_size
 from faketools._jax import tracers, tracing
 from faketools._jax.cache_marks import current_mark
 from faketools._util import between_tests
+from faketools._util.first_difference import equal, first_difference
 from faketools._util.frames import user_frame
-from faketools._util.text import brief, clip, counted, describe, table
+from faketools._util.signatures import signature_of
+from faketools._util.text import brief, counted, describe, table
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _NAME = "assert_max_traces"
 
 
 @dataclasses.dataclass
 class _History:
     count: int = 0
-    arguments: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    arguments: Mapping[str, object] = dataclasses.field(default_factory=dict)
     wrapper: object = None
 
 
@@ -43,7 +45,14 @@ _lock = threading.Lock()
 
 
 def clear_trace_counter() -> None:
-    """Forgets the traces that `assert_max_traces` has counted so far."""
+    """Forgets the traces that `assert_max_traces` has counted so far.
+
+    Example:
+        >>> same = jax.jit(faketools.assert_max_traces(lambda x: x, n=1))
+        >>> _ = same(np.ones(2))
+        >>> faketools.clear_trace_counter()
+        >>> _ = same(np.ones(3))
+    """
     _histories.clear()
 
 
@@ -64,16 +73,36 @@ def assert_max_traces(
 
 @reports
 @show_options
-def assert_max_traces(fn: Any = None, n: Any = None, **options: Unpack[Options]) -> Any:
+def assert_max_traces(
+    fn: object = None, n: object = None, **options: Unpack[Options]
+) -> object:
     """Wraps `fn` so that it fails when JAX traces it more than `n` times.
-
-        @jax.jit
-        @assert_max_traces(n=1)
-        def step(state, batch): ...
 
     Wrappers made at one place for one piece of code share a count, which catches a
     function that is defined and jitted anew on every call. `clear_trace_counter`
     resets all counts.
+
+    Args:
+        fn: A function that is not yet jitted. Leave it out to get a decorator.
+        n: How many traces are allowed.
+        **options: The options of every assertion.
+
+    Returns:
+        The wrapped function, to be jitted, or else a decorator.
+
+    Raises:
+        AssertionError: From the trace that is one too many, with what has changed.
+        MisuseError: `fn` is already transformed, so its traces cannot be seen.
+
+    Example:
+        >>> @jax.jit
+        ... @faketools.assert_max_traces(n=1)
+        ... def double(x):
+        ...     return 2 * x
+        >>> _ = double(np.ones(2))
+        >>> double(np.ones(3))
+        Traceback (most recent call last):
+        AssertionError: assert_max_traces: double was traced 2 times, ...
     """
     check_options(_NAME, options)
     if n is None and not callable(fn):
@@ -81,12 +110,13 @@ def assert_max_traces(fn: Any = None, n: Any = None, **options: Unpack[Options])
     if not is_size(n):
         problem = f"n must be an integer from 0 up, got {brief(n)}."
         raise Misuse(problem).of(_NAME, options)
+    limit = cast(int, n)
     if fn is None:
-        return reports(lambda function: _counting(function, n, options))
-    return _counting(fn, n, options)
+        return reports(lambda function: _counting(function, limit, options))
+    return _counting(fn, limit, options)
 
 
-def _counting(fn: Any, limit: int, options: Mapping[str, Any]) -> Any:
+def _counting(fn: object, limit: int, options: Mapping[str, object]) -> object:
     if not callable(fn):
         raise Misuse(f"expected a function, got {brief(fn)}.").of(_NAME, options)
     if tracers.is_transformed(fn):
@@ -100,7 +130,7 @@ def _counting(fn: Any, limit: int, options: Mapping[str, Any]) -> Any:
 
     @reports
     @functools.wraps(fn)
-    def counting(*args: Any, **kwargs: Any) -> Any:
+    def counting(*args: object, **kwargs: object) -> object:
         if assertions.enabled and _is_traced(args, kwargs):
             now = _described(fn, args, kwargs)
             with _lock:
@@ -118,7 +148,7 @@ def _counting(fn: Any, limit: int, options: Mapping[str, Any]) -> Any:
     return counting
 
 
-def _is_traced(args: Any, kwargs: Any) -> bool:
+def _is_traced(args: object, kwargs: object) -> bool:
     if tracing.is_staging():
         return True
     if jax.config.jax_disable_jit:  # Nothing is cached, so every call would count.
@@ -129,12 +159,12 @@ def _is_traced(args: Any, kwargs: Any) -> bool:
     )
 
 
-def _innermost(fn: Any) -> Any:
+def _innermost(fn: Callable[..., object]) -> Callable[..., object]:
     fn = inspect.unwrap(fn)
     return _innermost(fn.func) if isinstance(fn, functools.partial) else fn
 
 
-def _source(fn: Any) -> tuple[Any, Any]:
+def _source(fn: object) -> tuple[object, object]:
     code = getattr(fn, "__code__", None)
     if code is None:
         return type(fn), getattr(fn, "__name__", None)
@@ -149,30 +179,44 @@ def _callers() -> Hashable:
     )
 
 
-def _described(fn: Any, args: Any, kwargs: Any) -> dict[str, str]:
-    """Returns what jit's cache can tell about each leaf of the arguments, by path."""
+def _described(
+    fn: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """Returns what jit's cache can tell about each leaf of the arguments, by path.
+
+    An array is given as text, so that no tracer outlives its trace.
+    """
     try:
-        named = inspect.signature(fn).bind(*args, **kwargs).arguments
+        named = signature_of(fn).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):
         named = {"args": args, **kwargs}
-    described = {}
-    structure: Any
+    described: dict[str, object] = {}
     for name, argument in named.items():
         try:
             flat, structure = jax.tree.flatten_with_path(argument)
         except (TypeError, ValueError):  # A static argument need not be a valid tree.
-            described[name] = repr(argument)
+            described[name] = argument
             continue
         if structure.node_data():
-            described[f"structure of {name}"] = str(structure)
+            described[f"structure of {name}"] = structure
         for path, leaf in flat:
-            described[name + jax.tree_util.keystr(path)] = _leaf_text(leaf)
+            is_array = isinstance(leaf, jax.Array | np.ndarray)
+            described[name + jax.tree_util.keystr(path)] = (
+                _ArrayText(_array_text(leaf)) if is_array else leaf
+            )
     return described
 
 
-def _leaf_text(leaf: Any) -> str:
+class _ArrayText(str):
+    __slots__ = ()
+
+
+_ABSENT = _ArrayText("absent")
+
+
+def _array_text(leaf: object) -> str:
     if not isinstance(leaf, jax.Array):
-        return describe(leaf) if isinstance(leaf, np.ndarray) else repr(leaf)
+        return describe(leaf)
     kind = jax.typeof(leaf)
     text = f"weak {describe(leaf)}" if kind.weak_type else describe(leaf)
     if not kind.sharding.mesh.empty:
@@ -180,12 +224,25 @@ def _leaf_text(leaf: Any) -> str:
     return text
 
 
-def _reasons(before: _History, now: Mapping[str, str], wrapper: object) -> list[str]:
-    changes = []
-    for path in {**before.arguments, **now}:
-        old, new = before.arguments.get(path, "absent"), now.get(path, "absent")
-        if old != new:
-            changes.append((path, f"{clip(old)} -> {clip(new)}"))
+def _change(old: object, new: object) -> str | None:
+    if type(old) is type(new) and equal(old, new):
+        return None
+    if isinstance(old, _ArrayText) or isinstance(new, _ArrayText):
+        sides = (x if isinstance(x, _ArrayText) else brief(x) for x in (old, new))
+        return " -> ".join(sides)
+    return first_difference(old, new).text(" -> ")
+
+
+def _reasons(before: _History, now: Mapping[str, object], wrapper: object) -> list[str]:
+    changes = [
+        (path, change)
+        for path in {**before.arguments, **now}
+        if (
+            change := _change(
+                before.arguments.get(path, _ABSENT), now.get(path, _ABSENT)
+            )
+        )
+    ]
     lines = table(changes, len(changes))
     if before.wrapper is not wrapper:
         lines.append(

@@ -1,7 +1,12 @@
 """Says what changed between two compilations of one function."""
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import cast
+
+from jax.core import ShapedArray
+from jax.experimental.layout import Layout
+from jax.tree_util import PyTreeDef
 
 from faketools._asserts.placement.sharding_text import (
     layout_text,
@@ -12,9 +17,10 @@ from faketools._asserts.placement.sharding_text import (
 from faketools._jax.compiled.compile_events import (
     Argument,
     Compilation,
-    Function,
     own_change,
 )
+from faketools._jax.compiled.traced_functions import Function
+from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import array_name, brief, device_names, dtype_name
 
 _NEW_FUNCTION = (
@@ -45,11 +51,8 @@ def _distance(old: Compilation, new: Compilation) -> tuple[int, int]:
     return len(_call_changes(old, new)), len(list(_surrounding_changes(old, new)))
 
 
-def _equal(a: Any, b: Any) -> bool:
-    try:
-        return a is b or (type(a) is type(b) and bool(a == b))
-    except (TypeError, ValueError):  # Static data that holds arrays.
-        return False
+def _equal(a: object, b: object) -> bool:
+    return type(a) is type(b) and equal(a, b)
 
 
 def _call_changes(old: Compilation, new: Compilation) -> list[str]:
@@ -65,26 +68,34 @@ def _call_changes(old: Compilation, new: Compilation) -> list[str]:
     return found
 
 
-def _changed(what: str, old: Any, new: Any) -> str:
+def _changed(what: str, old: object, new: object) -> str:
     return f"{what} changed: {old} -> {new}"
 
 
-def _value_change(what: str, old: Any, new: Any) -> str | None:
+def _told_apart(old: object, new: object) -> tuple[str, str]:
+    if brief(old) != brief(new):
+        return brief(old), brief(new)
+    found = first_difference(old, new)
+    right = "another object that looks the same" if found.by_identity else found.right
+    return f"{found.path} {found.left}".strip(), right
+
+
+def _value_change(what: str, old: object, new: object) -> str | None:
     if _equal(old, new):
         return None
     if type(new).__name__.endswith("Jaxpr"):  # The body of a scan, cond or the like.
         return (
             "its body was traced again: for other inputs, or as a new function object"
         )
-    equality: object = type(new).__eq__
-    if type(old) is type(new) and equality is object.__eq__:
+    found = first_difference(old, new)
+    if found.by_identity and not found.path and not callable(new):
         return (
             f"{what} changed: a new {type(new).__name__}, which is equal only to itself"
         )
-    return _changed(what, brief(old), brief(new))
+    return f"{what} changed{' at ' if found.path else ': '}{found.text(' -> ')}"
 
 
-def _static_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+def _static_changes(old: dict[str, object], new: dict[str, object]) -> Iterator[str]:
     for name in {**old, **new}:
         what = f"static value {name}"
         if name not in old or name not in new:
@@ -94,7 +105,9 @@ def _static_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
             yield change
 
 
-def _structure_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+def _structure_changes(
+    old: dict[str, PyTreeDef], new: dict[str, PyTreeDef]
+) -> Iterator[str]:
     for name in {**old, **new}:
         if name not in old or name not in new:
             yield f"{name} is {'now' if name in new else 'no longer'} passed"
@@ -110,10 +123,10 @@ def _keyword_changes(old: Function, new: Function) -> Iterator[str]:
             yield f"{name} is now passed by {how}"
 
 
-def _structure_change(name: str, old: Any, new: Any) -> str:
+def _structure_change(name: str, old: PyTreeDef, new: PyTreeDef) -> str:
     """Describes the first node at which two unequal tree structures differ."""
     (old_type, old_data), (new_type, new_data) = (
-        tree.node_data() or (None, None) for tree in (old, new)
+        tree.node_data() or (type(None), None) for tree in (old, new)
     )
     if old_type is new_type and len(old.children()) == len(new.children()):
         if _equal(old_data, new_data):
@@ -121,20 +134,23 @@ def _structure_change(name: str, old: Any, new: Any) -> str:
                 if not _equal(a, b):
                     return _structure_change(name, a, b)
         elif old_type is not dict:
-            pairs: Any = [(old_data, new_data)]
-            if type(old_data) is type(new_data) is tuple:
-                pairs = [*zip(old_data, new_data, strict=False), *pairs]
-            what = f"static value in {name} (a field of {new.node_data()[0].__name__})"
-            for a, b in pairs:
-                if change := _value_change(what, a, b):
-                    return change
-    return _changed(f"{name}: tree structure", _node_text(old), _node_text(new))
+            what = f"static value in {name} (a field of {new_type.__name__})"
+            found = first_difference(old, new)
+            if re.fullmatch(r"\.\w+", found.path) and not found.by_identity:
+                found = found._replace(path="")
+            return f"{what} changed{' at ' if found.path else ': '}{found.text(' -> ')}"
+    texts = _node_text(old), _node_text(new)
+    if texts[0] == texts[1]:
+        return (
+            f"{name}: tree structure changed: {first_difference(old, new).text(' -> ')}"
+        )
+    return _changed(f"{name}: tree structure", *texts)
 
 
-def _node_text(tree: Any) -> str:
-    if tree.node_data() is None:
+def _node_text(tree: PyTreeDef) -> str:
+    if (node := tree.node_data()) is None:
         return "an array"
-    kind, data = tree.node_data()
+    kind, data = node
     if kind is dict:
         return f"dict with keys {brief(data)}"
     return (
@@ -144,7 +160,7 @@ def _node_text(tree: Any) -> str:
 
 def _argument_changes(name: str, old: Argument, new: Argument) -> Iterator[str]:
     a, b = old.aval, new.aval
-    if not (hasattr(a, "weak_type") and hasattr(b, "weak_type")):
+    if not (isinstance(a, ShapedArray) and isinstance(b, ShapedArray)):
         if a != b:
             yield _changed(f"{name}: type", a, b)
         return
@@ -189,16 +205,17 @@ def _placement_with_devices(argument: Argument) -> str:
 
 def _sharding_in_type(argument: Argument) -> str:
     """Jit's `in_shardings` hide where an array came from, but its type does not."""
-    mesh, spec = argument.aval.sharding.mesh, argument.aval.sharding.spec
+    sharding = cast(ShapedArray, argument.aval).sharding
+    mesh, spec = sharding.mesh, sharding.spec
     if mesh.empty:
         return "on no mesh"
     return f"{spec_text(spec) + ' ' if mesh.explicit_axes else ''}on {mesh_text(mesh)}"
 
 
-def _layout_or_default(layout: Any) -> str:
+def _layout_or_default(layout: object) -> str:
     if layout is None:
         return "default"
-    return layout_text(layout) if hasattr(layout, "major_to_minor") else str(layout)
+    return layout_text(layout) if isinstance(layout, Layout) else str(layout)
 
 
 def _surrounding_changes(old: Compilation, new: Compilation) -> Iterator[str]:
@@ -209,7 +226,7 @@ def _surrounding_changes(old: Compilation, new: Compilation) -> Iterator[str]:
             if name in before and before[name] != after[name]:
                 values = before[name], after[name]
                 yield own_change(name, *values) or _changed(
-                    f"JAX's {name}", *map(brief, values)
+                    f"JAX's {name}", *_told_apart(*values)
                 )
         if before and (added := [name for name in after if name not in before]):
             yield (
@@ -225,5 +242,6 @@ def _surrounding_changes(old: Compilation, new: Compilation) -> Iterator[str]:
             )
     if old.compiler_options != new.compiler_options:
         yield _changed(
-            "compiler options", *(brief(dict(c.compiler_options)) for c in (old, new))
+            "compiler options",
+            *_told_apart(*(dict(c.compiler_options) for c in (old, new))),
         )

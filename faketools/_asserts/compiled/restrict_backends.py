@@ -56,6 +56,17 @@ def restrict_backends(
     Args:
         allowed: The only platform, or platforms, that may be compiled for.
         forbidden: A platform, or platforms, that may not.
+
+    Returns:
+        A context manager, which can also decorate a function.
+
+    Raises:
+        RestrictedBackendError: From the call that would compile.
+        ValueError: A platform is unknown, or none is given.
+
+    Example:
+        >>> with faketools.restrict_backends(forbidden="tpu"):
+        ...     x = jnp.ones(2)
     """
     if allowed is None and forbidden is None:
         raise ValueError("restrict_backends: give `allowed` or `forbidden`.")

@@ -8,26 +8,27 @@ here, since that would change what JAX finds in its caches.
 
 import contextlib
 import dataclasses
-import gc
-import inspect
 import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 
-from faketools._errors import UnsupportedJaxError
 from faketools._jax import cache_marks, cache_scopes
-from faketools._jax.compiled import fake_programs
+from faketools._jax.compiled import jit_caches
+from faketools._jax.compiled.jit_caches import MOVED, Trace
+from faketools._jax.compiled.traced_functions import Function, function_of
 from faketools._jax.private import private
+from faketools._jax.types import Aval
 from faketools._util.frames import PACKAGE_FOLDER, user_location
 from faketools._util.shared_patch import SharedPatch
 
-_MOVED = (AttributeError, LookupError, TypeError, ValueError, UnsupportedJaxError)
+if TYPE_CHECKING:
+    from jax.extend.core import DebugInfo
+
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _PROBE = "/faketools/listening"
@@ -48,28 +49,10 @@ _TRANSFORMATIONS = {
 class Argument(NamedTuple):
     """An array argument. Its sharding is None if it is uncommitted or unused."""
 
-    aval: Any
-    sharding: Any
-    layout: Any
+    aval: Aval
+    sharding: jax.sharding.Sharding | None
+    layout: object
     donated: bool
-
-
-@dataclasses.dataclass
-class Function:
-    """A Python function, and the parts of a call to it that are not arrays."""
-
-    name: str
-    code: Any
-    reference: Callable[[], Any]
-    """Returns the function object, or None once that is gone."""
-    statics: dict[str, Any]
-    structures: dict[str, Any]
-    settings: dict[str, Any]
-    keywords: Sequence[str] = ()
-    """The arguments that were passed by keyword."""
-    definition: str = ""
-    leaf_names: list[str] | None = None
-    """These two are given for pmap, which hides both from the jit inside it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,9 +65,9 @@ class Compilation:
     from_disk: bool = False
     function: Function | None = None
     arguments: dict[str, Argument] | None = None
-    devices: tuple[Any, ...] = ()
-    out_shardings: tuple[Any, ...] = ()
-    compiler_options: tuple[Any, ...] = ()
+    devices: tuple[jax.Device, ...] = ()
+    out_shardings: tuple[jax.sharding.Sharding | None, ...] = ()
+    compiler_options: tuple[tuple[str, object], ...] = ()
     lowering: int = 0
     """The id of JAX's record of it, to tell it from those made before."""
 
@@ -99,36 +82,29 @@ class Watch:
     def __init__(self) -> None:
         self.compilations: list[Compilation] = []
         self.was_interrupted = False
-        self._older = set(map(id, _compiled_lowerings()))
+        self._older = set(map(id, jit_caches.compiled_lowerings()))
 
     def compiled_before(self) -> list[Compilation]:
         """Returns what JAX still holds of the same functions, in no useful order."""
         # Real pmap calls every function `_fun`.
         names = {"_fun", *(c.name for c in self.compilations if not c.is_jaxs_own)}
         older, found = self._older - {c.lowering for c in self.compilations}, []
-        with contextlib.suppress(*_MOVED):
-            traces = _cached_traces()
-            for lowering in _compiled_lowerings():
+        with contextlib.suppress(*MOVED):
+            traces = jit_caches.traces()
+            for lowering in jit_caches.compiled_lowerings():
                 compilation = Compilation(_without_jit(lowering._name))
                 trace = traces.get(id(_debug_info(lowering)))
                 if trace and id(lowering) in older and compilation.name in names:
-                    _describe(compilation, lowering, _function(*trace))
+                    _describe(compilation, lowering, function_of(trace))
                     found.append(compilation)
         return found
 
 
-def definition_of(compiled: jax.stages.Compiled) -> str:
-    """Returns `name at file:line` of the outermost function, or "" if unknown."""
-    try:
-        executable: Any = compiled._executable
-        return str(executable._all_args_info.debug_info.func_src_info)
-    except AttributeError:
-        return ""
-
-
-def own_change(setting: str, *values: Any) -> str | None:
+def own_change(setting: str, *values: object) -> str | None:
     """Says what faketools did, if it is behind these different values of a setting."""
-    is_ours = setting in _BORROWED_SETTINGS and min(values) < 0
+    is_ours = setting in _BORROWED_SETTINGS and any(
+        isinstance(v, int) and v < 0 for v in values
+    )
     return _BORROWED_SETTINGS[setting] if is_ours else None
 
 
@@ -146,15 +122,6 @@ def watching() -> Iterator[Watch]:
             _watches.remove(watch)
 
 
-def _compiled_lowerings() -> list[Any]:
-    try:
-        kind = private("interpreters.pxla", "MeshComputation")
-        cached = gc.get_referents(private("pjit", "_pjit_lower"))
-        return [each for each in cached if type(each) is kind and each._executable]
-    except _MOVED:
-        return []
-
-
 class _Thread(threading.local):
     hit_the_disk = False
     heard_the_probe = False
@@ -164,19 +131,19 @@ _thread = _Thread()
 _watches: list[Watch] = []
 
 
-def _on_event(event: str, **_: Any) -> None:
+def _on_event(event: str, **_: object) -> None:
     if event == _CACHE_HIT:
         _thread.hit_the_disk = True
     elif event == _PROBE:
         _thread.heard_the_probe = True
 
 
-def _on_duration(event: str, duration_secs: float, **details: Any) -> None:
+def _on_duration(event: str, duration_secs: float, **details: object) -> None:
     if event != private("dispatch", "BACKEND_COMPILE_EVENT"):
         return
     compilation = Compilation(_without_jit(str(details.get("fun_name", "?"))))
     compilation.from_disk, _thread.hit_the_disk = _thread.hit_the_disk, False
-    with contextlib.suppress(*_MOVED):
+    with contextlib.suppress(*MOVED):
         _describe_from_stack(compilation, sys._getframe(1))
     for watch in tuple(_watches):
         watch.compilations.append(compilation)
@@ -199,6 +166,7 @@ def _describe_from_stack(compilation: Compilation, frame: FrameType | None) -> N
         frame = frame.f_back
     compilation.call_site = user_location(skip_libraries=True)
 
+    trace: Trace | None
     if call and compilation.name == private("util", "fun_name")(call["fun"]):
         info, kwargs = call["jit_info"], call["kwargs"]
         signature, _ = private("lib", "jax_jit").parse_arguments(
@@ -209,40 +177,22 @@ def _describe_from_stack(compilation: Compilation, frame: FrameType | None) -> N
             info.static_argnames,
             private("tree_util", "tracing_registry"),
         )
-        trace = call["fun"], private("config", "trace_context")(), info, signature
+        settings = private("config", "trace_context")()
+        trace = Trace(call["fun"], settings, info.static_argnums, signature)
     else:  # Compiled ahead of time, or a backward pass.
-        trace = _cached_traces().get(id(_debug_info(lowering)))  # type: ignore[assignment]
-    _describe(compilation, lowering, _function(*trace) if trace else None)
+        trace = jit_caches.traces().get(id(_debug_info(lowering)))
+    _describe(compilation, lowering, function_of(trace) if trace else None)
 
 
-def _debug_info(lowering: Any) -> Any:
+def _debug_info(lowering: Any) -> object:
     return lowering.compile_args["all_args_info"].debug_info
-
-
-def _cached_traces() -> dict[int, tuple[Any, Any, Any, Any]]:
-    """Maps the id of a traced function's debug info to the arguments of `_function`."""
-    traces = {}
-    function = context = info = signature = previous = None
-    # The cache shows the garbage collector each key's parts and then its value.
-    for part in gc.get_referents(private("pjit", "_infer_params_cached")):
-        kind = type(part).__name__
-        if isinstance(part, weakref.ref):
-            function = part()
-        elif kind == "PjitInfo":
-            info, context = part, previous
-        elif kind == "ArgumentSignature":
-            signature = part
-        elif kind == "InferParamsCacheEntry" and part.pjit_params and function:
-            debug_info = part.pjit_params.params["jaxpr"].debug_info
-            traces[id(debug_info)] = function, context, info, signature
-        previous = part
-    return traces
 
 
 def _describe(
     compilation: Compilation, lowering: Any, function: Function | None
 ) -> None:
-    details, debug_info = lowering.compile_args, _debug_info(lowering)
+    details = lowering.compile_args
+    debug_info = cast("DebugInfo", _debug_info(lowering))
     compilation.lowering, compilation.function = id(lowering), function
     compilation.definition = debug_info.func_src_info or ""
     avals = details["all_args_info"].in_avals
@@ -272,117 +222,6 @@ def _describe(
         for s in details["out_shardings"]
     )
     compilation.compiler_options = lowering._compiler_options_kvs
-
-
-def _settings(context: Any) -> dict[str, Any]:
-    names = private("config", "trace_context_names")()
-    values = context if isinstance(context, tuple) else ()
-    settings: dict[str, Any] = {}
-    for i, (name, value) in enumerate(zip(names, values, strict=False)):
-        # Everything from `jax.make_user_context` has the same name.
-        earlier = names[:i].count(name)
-        settings[f"{name} {earlier + 1}" if earlier else name] = value
-    return settings
-
-
-def _function(fun: Any, context: Any, info: Any, signature: Any) -> Function:
-    settings = _settings(context)
-    if getattr(fun, "_apply_primitive", False):
-        closure = inspect.getclosurevars(fun).nonlocals
-        primitive = closure["prim"]
-        return Function(
-            primitive.name,
-            primitive,
-            weakref.ref(primitive),
-            closure["params"],
-            {},
-            settings,
-        )
-    if pmapped := _pmapped(fun):
-        return _pmapped_function(*pmapped, settings)
-
-    by_position = len(signature.static_args) - len(signature.static_arg_names)
-    count = (
-        by_position
-        + len(signature.dynamic_arg_treedefs)
-        - len(signature.dynamic_arg_names)
-    )
-    static = {i % count for i in info.static_argnums if -count <= i < count}
-    static_names, dynamic_names = _parameter_names(fun, count, static)
-    static_names += signature.static_arg_names
-    dynamic_names += signature.dynamic_arg_names
-    return Function(
-        private("util", "fun_name")(fun),
-        _code(fun),
-        weakref.ref(fun),
-        dict(zip(static_names, signature.static_args, strict=True)),
-        dict(zip(dynamic_names, signature.dynamic_arg_treedefs, strict=True)),
-        settings,
-        (*signature.static_arg_names, *signature.dynamic_arg_names),
-    )
-
-
-def _code(fun: Any) -> Any:
-    """What the functions made by one `def`, `lambda` or `partial` have in common."""
-    return getattr(getattr(fun, "func", fun), "__code__", None)
-
-
-def _pmapped(fun: Any) -> tuple[Any, Any] | None:
-    """Returns what pmap wrapped and its arguments' structure, if `fun` is pmap's."""
-    inner = inspect.unwrap(fun)
-    if not inspect.isfunction(inner):
-        return None
-    if inner.__module__ == "jax._src.pmap":
-        closure = inspect.getclosurevars(inner).nonlocals
-        return closure["fun"], closure["in_tree"]
-    return fake_programs.pmapped_by(inner)
-
-
-def _pmapped_function(wrapped: Any, tree: Any, settings: dict[str, Any]) -> Function:
-    positional, keywords = tree.children()
-    all_dynamic = range(len(positional.children())), ()
-    dynamic, fixed = wrapped.transforms[0][1] if wrapped.transforms else all_dynamic
-    count = len(dynamic) + len(fixed)
-    static_names, names = _parameter_names(
-        wrapped.f, count, {*range(count)} - {*dynamic}
-    )
-    names += keywords.node_data()[1]
-    structures = dict(
-        zip(names, [*positional.children(), *keywords.children()], strict=True)
-    )
-    leaf_names = [
-        name + jax.tree_util.keystr(path)
-        for name, part in structures.items()
-        for path, _ in jax.tree.leaves_with_path(part.unflatten(range(part.num_leaves)))
-    ]
-    return Function(
-        private("util", "fun_name")(wrapped.f),
-        _code(wrapped.f),
-        weakref.ref(wrapped.f),
-        {name: value.val for name, value in zip(static_names, fixed, strict=True)},
-        structures,
-        settings,
-        keywords.node_data()[1],
-        private("api_util", "fun_sourceinfo")(wrapped.f),
-        leaf_names,
-    )
-
-
-def _parameter_names(
-    fun: Any, count: int, static: set[int]
-) -> tuple[list[str], list[str]]:
-    """Names the static and the other ones of `count` positional arguments."""
-    names: list[str] = []
-    rest = "args"
-    with contextlib.suppress(TypeError, ValueError):
-        parameters = inspect.signature(fun).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), rest)
-    names += (f"{rest}[{i}]" for i in range(count - len(names)))
-    return (
-        [names[i] for i in range(count) if i in static],
-        [names[i] for i in range(count) if i not in static],
-    )
 
 
 @contextlib.contextmanager

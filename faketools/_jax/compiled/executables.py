@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from faketools._errors import UnportableError
@@ -49,6 +50,21 @@ def used_arguments(compiled: jax.stages.Compiled) -> dict[int, int]:
     # A token for each ordered effect comes first.
     numbered = enumerate(sorted(parts.kept_var_idx), len(parts.ordered_effects))
     return {i - constants: number for number, i in numbered if i >= constants}
+
+
+def formats(compiled: jax.stages.Compiled) -> tuple[list[Format], list[Format]]:
+    """Returns `input_formats` and `output_formats` as flat lists, even with Refs."""
+    parts, constants = _parts(compiled), len(compiled._params.const_args)
+    given = map(Format, parts.xla_in_layouts, parts.input_shardings)
+    used = dict(zip(sorted(parts.kept_var_idx), given, strict=False))
+    count = compiled.in_tree.num_leaves
+    results = list(map(Format, parts.xla_out_layouts, parts.output_shardings))
+    # Writes to Refs are results for XLA, but not for the caller.
+    written = parts.mut.out_mut if parts.mut else [None] * len(results)
+    return (
+        [used.get(constants + i, Format()) for i in range(count)],
+        [each for each, ref in zip(results, written, strict=True) if ref is None],
+    )
 
 
 def assigned_devices(compiled: jax.stages.Compiled) -> list[jax.Device]:

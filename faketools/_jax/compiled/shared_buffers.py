@@ -1,10 +1,12 @@
 """Finds the arrays that are views of one device buffer."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from typing import cast
 
 import jax
 import numpy as np
 
+from faketools._jax.one_buffer import has_one_buffer
 from faketools._jax.private import private
 
 
@@ -29,6 +31,8 @@ def _pieces(array: object) -> Iterator[tuple[Hashable, jax.Array]]:
     array = getattr(array, "_base_array", array)
     if not isinstance(array, jax.Array) or not array.size:
         return
+    if has_one_buffer(array):
+        array = cast(jax.Array, getattr(array, "buffer"))  # noqa: B009
     yield id(array), array
     if type(array) is private("lib", "xla_client").ArrayImpl:
         # Asking a pending array for its address can deadlock, as it holds the GIL.

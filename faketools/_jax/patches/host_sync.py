@@ -5,6 +5,7 @@ import ctypes
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,10 @@ from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import describe
 
 _BF_GETBUFFER = 1  # Its number in CPython's typeslots.h.
+_FAKES = tuple(
+    f"faketools.{package}."
+    for package in ("_replicas", "_pods", "_jax.patches.mesh", "_jax.patches.pod")
+)
 _LOWERING = "jax._src.interpreters.mlir"
 
 
@@ -57,6 +62,13 @@ def note_read(array: object) -> None:
         syncs.reads.append(read)
 
 
+def _is_a_fakes_own(frame: FrameType) -> bool:
+    """A fake reads arrays to do what real devices would do among themselves."""
+    while frame.f_back and package_of(frame) in ("jax", "numpy"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith(_FAKES)
+
+
 def _note_run(executable: object) -> None:
     if host_callbacks(executable):
         for syncs in _PATCHES.settings():
@@ -70,7 +82,8 @@ def _patches(_: Syncs) -> Iterator[None]:
     real_value = member(array_type, "_value").fget
 
     def value(array: jax.Array) -> object:
-        note_read(array)
+        if not _is_a_fakes_own(sys._getframe(1)):
+            note_read(array)
         return real_value(array)
 
     def run_jitted(

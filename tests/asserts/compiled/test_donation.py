@@ -80,9 +80,19 @@ def test_a_changed_leaf_among_results_of_another_structure(state, lost):
     assert "s['mu']  bf16[256]  512 B  returns as f32[256]" in lost(step, state)
 
 
-def test_another_sharding(line, put, lost):
+@pytest.fixture(params=[ft.fake_devices, ft.fake_mesh])
+def any_line(request):
+    with request.param(4):
+        yield jax.sharding.Mesh(jax.devices(), "d")
+
+
+def test_on_a_mesh(any_line, put, lost, failure):
+    line = any_line
     state = {"a": put(line, P("d")), "b": put(line, P("d"))}
     ft.assert_donated(donating(add_one), state, argnums=0)
+    text = failure(ft.assert_donated, jax.jit(add_one), state, argnums=0)
+    assert "costs 64 B on each device" in text
+    assert "shares its buffer" in lost(donating(add_one), [state["a"]] * 2)
     places = {"a": jax.NamedSharding(line, P()), "b": state["b"].sharding}
     text = lost(donating(add_one, out_shardings=places), state)
     assert "tree['a']  f32[8,4]  32 B  goes in P('d') on mesh(d=4), returns P()" in text
@@ -98,17 +108,16 @@ def aligned(size):
 @pytest.mark.parametrize(
     "pair",
     [
-        lambda x, _: (x, x),
-        lambda x, _: (x, jnp.copy(x)),
-        lambda x, _: (x, jax.device_put(x, jax.devices()[0])),
-        lambda x, whole: (jax.device_put(x, whole), jax.device_put(x, whole)),
-        lambda *_: (jax.random.key(0),) * 2,
-        lambda *_: (aligned(64),) * 2,
-        lambda *_: tuple(map(jax.device_put, [aligned(64)] * 2)),
+        lambda x: (x, x),
+        lambda x: (x, jnp.copy(x)),
+        lambda x: (x, jax.device_put(x, jax.devices()[0])),
+        lambda _: (jax.random.key(0),) * 2,
+        lambda _: (aligned(64),) * 2,
+        lambda _: tuple(map(jax.device_put, [aligned(64)] * 2)),
     ],
 )
-def test_shared_buffers_fail_if_the_real_call_does(line, pair):
-    a, b = pair(jnp.arange(64.0) + 1, jax.NamedSharding(line, P()))
+def test_shared_buffers_fail_if_the_real_call_does(pair):
+    a, b = pair(jnp.arange(64.0) + 1)
     step = donating(lambda a, b: (a[None].reshape(a.shape), b), keep_unused=True)
     try:
         ft.assert_donated(step, a, b, argnums=0)
@@ -121,6 +130,13 @@ def test_shared_buffers_fail_if_the_real_call_does(line, pair):
         assert verdict == "runs"
     except (jax.errors.JaxRuntimeError, ValueError):
         assert "shares its buffer with b" in verdict
+
+
+def test_copies_on_a_mesh_that_share_their_first_buffer(line, lost):
+    # No real call here: one that fails on some of its devices hangs the backend.
+    x, whole = jnp.arange(4.0) + 1, jax.NamedSharding(line, P())
+    state = [jax.device_put(x, whole), jax.device_put(x, whole)]
+    assert "shares its buffer" in lost(donating(add_one), state)
 
 
 def test_two_leaves_of_the_state_share_a_buffer(lost):

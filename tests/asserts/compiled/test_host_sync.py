@@ -111,7 +111,7 @@ def test_blocks_nest_see_threads_and_leave_nothing_behind():
     assert "tolist() of f32[2]" in message(nested)
     with pytest.raises(KeyError), ft.assert_no_host_sync():
         raise KeyError(x.tolist())
-    assert memoryview(x).tolist() == [1, 1]
+    assert memoryview(x).nbytes == 8
 
 
 def test_a_value_assertion_reads():

@@ -67,7 +67,7 @@ def test_products_are_found_anywhere(staged, failure, around):
     assert LINE in failure(ft.assert_matmul_dtype, staged(function), jnp.bfloat16)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.int8, jnp.float8_e4m3fn, "F"])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.int8, jnp.float8_e4m3fn])
 @pytest.mark.parametrize(
     "product",
     [

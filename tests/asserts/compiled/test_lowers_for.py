@@ -1,0 +1,102 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import faketools as ft
+
+X = np.ones((128, 128), "f")
+
+
+def spectrum(x):
+    return jnp.linalg.eigvals(x)
+
+
+def doubling(block):
+    def kernel(x, out):
+        out[...] = 2 * x[...]
+
+    spec = pl.BlockSpec(block, lambda i: (0, 0))
+    shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    return pl.pallas_call(kernel, shape, grid=(1,), in_specs=[spec], out_specs=spec)
+
+
+def test_a_missing_operation_is_named_with_its_line(failure):
+    number = spectrum.__code__.co_firstlineno + 1
+    for function in spectrum, jax.jit(spectrum):
+        ft.assert_lowers_for(function, X, platforms=["cpu", "cuda"])
+        first, second, _ = failure(ft.assert_lowers_for, function, X).splitlines()
+        assert first == "assert_lowers_for: spectrum does not lower for tpu"
+        assert second.startswith(f"  tpu  test_lowers_for.py:{number}  NotImplemented")
+        assert "'eig'" in second
+    ft.assert_lowers_for(
+        lambda x: lax.platform_dependent(x, cpu=spectrum, default=lambda x: x[0] * 1j),
+        X,
+    )
+
+
+def test_static_keyword_and_abstract_arguments(failure):
+    step = jax.jit(
+        lambda x, *, exact: spectrum(x) if exact else x, static_argnames="exact"
+    )
+    huge = jax.ShapeDtypeStruct((2**15, 2**15), jnp.float32)
+    with ft.assert_max_compiles(0):
+        ft.assert_lowers_for(functools.partial(step, exact=False), huge)
+    with ft.fake_jit():
+        failure(ft.assert_lowers_for, functools.partial(step, exact=True), huge)
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+def test_kernels(failure):
+    ft.assert_lowers_for(doubling((128, 128)), X)
+    assert "block shape" in failure(
+        ft.assert_lowers_for, doubling((3, 3)), X, platforms="tpu"
+    )
+
+
+def test_a_kernel_that_asks_for_its_chip():
+    def sized(x):
+        return doubling((8, pltpu.get_tpu_info().num_lanes))(x)
+
+    ft.assert_lowers_for(sized, X, platforms="tpu")
+    with pytest.raises(ValueError, match="cpu"):
+        pltpu.get_tpu_info()
+
+
+def test_callbacks_lower_and_still_run_afterwards(capsys):
+    @jax.jit
+    def noisy(x):
+        jax.debug.print("{}", x)
+        return jax.pure_callback(np.negative, x, x)
+
+    ft.assert_lowers_for(noisy, np.float32(1), platforms=("tpu", "cuda", "rocm"))
+    assert noisy(np.float32(1)) == -1
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "1.0\n"
+
+
+@pytest.mark.parametrize("fake", [ft.fake_devices, ft.fake_mesh])
+def test_on_a_mesh(fake, put, failure):
+    with fake(2):
+        mesh = jax.sharding.Mesh(jax.devices(), "d")
+        mapped = jax.shard_map(mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+        x = put(mesh, P("d"))
+        ft.assert_lowers_for(mapped(lambda a: a - lax.pmean(a, "d")), x)
+        assert "'eig'" in failure(ft.assert_lowers_for, mapped(spectrum), x)
+
+
+def test_bad_calls():
+    for platforms in (), "gpu", ["tpu", "TPU"], None, 3:
+        with pytest.raises(ft.MisuseError, match="platforms must be"):
+            ft.assert_lowers_for(jnp.sin, X, platforms=platforms)
+    with pytest.raises(ft.MisuseError, match="cannot be lowered again"):
+        ft.assert_lowers_for(jax.jit(jnp.sin).lower(X).compile(), X)
+    with pytest.raises(ft.MisuseError, match="must be a function"):
+        ft.assert_lowers_for(X)
+    with pytest.raises(TypeError, match="contracting"):
+        ft.assert_lowers_for(jnp.dot, X, X[:3])
