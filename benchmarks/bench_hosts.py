@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import timeit
 
 import jax
 import numpy as np
@@ -66,6 +67,14 @@ def time_of_a_call(fake):
         return best_times({"call": lambda: double(x).block_until_ready()})["call"]
 
 
+def time_of_a_step():
+    """Runs on each host, which must all take the same number of steps."""
+    sharding = jax.NamedSharding(jax.make_mesh((HOSTS,), ("i",)), jax.P("i"))
+    x = jax.make_array_from_process_local_data(sharding, np.ones(1, np.float32))
+    total = jax.jit(lambda x: x.sum())
+    return min(timeit.repeat(lambda: total(x).block_until_ready(), number=100)) / 100
+
+
 def print_ratios(header, times, unit, scale):
     baseline = next(iter(times.values()))
     print_table(
@@ -85,6 +94,14 @@ if __name__ == "__main__":
         "`fake_colocated_python(8, hosts=2)`": enter_colocated_fake,
     }
     print_ratios("Start and end 2 hosts", best_times(starts, rounds=5), "Seconds", 1)
+    print()
+    steps = {
+        f"`check_programs={check}`": faketools.run_on_hosts(
+            time_of_a_step, hosts=HOSTS, check_programs=check
+        )[0]
+        for check in (False, True)
+    }
+    print_ratios("A sum over 2 hosts", steps, "ms", 1e3)
     print()
     calls = {
         "JAX on CPU, unchecked": faketools.fake_devices(8),

@@ -10,6 +10,7 @@ from jax import P
 from timing import best_times, describe_machine, print_table
 
 import faketools as ft
+from faketools._asserts.placement.digests import Summary
 
 GROWTH = 10
 
@@ -60,12 +61,20 @@ def main():
     sharding = functools.partial(ft.assert_tree_sharding, expected=P("d"))
     stacked = functools.partial(ft.assert_replicas_equal, axis=0)
     partitioned, copies = ft.assert_tree_is_partitioned, ft.assert_replicas_equal
+    shards = functools.partial(ft.assert_shards_differ, axis="d")
+    rows = jax.device_put(np.arange(64, dtype="f").reshape(8, 8), split)
+    distinct_tree = lambda count: [rows] * count
+    constant_result = lambda count: lambda mesh: [np.ones((8, 8), "f")] * count
+    invariant = functools.partial(ft.assert_mesh_invariant, meshes=[{"d": 4}])
     program = functools.partial(program_of, mesh=mesh)
     cases = [
         ("assert_tree_sharding", "leaves", 400, split_tree, sharding),
         ("assert_tree_is_partitioned", "leaves", 400, split_tree, partitioned),
         ("assert_replicas_equal", "leaves", 200, whole_tree, copies),
         ("assert_replicas_equal(axis=0)", "leaves", 200, split_tree, stacked),
+        ("assert_shards_differ", "leaves", 200, distinct_tree, shards),
+        ("digests of assert_hosts_agree", "leaves", 200, whole_tree, Summary),
+        ("assert_mesh_invariant", "leaves", 200, constant_result, invariant),
         ("collectives_of", "collectives", 30, program, ft.collectives_of),
     ]
     print(describe_machine(), end="\n\n")

@@ -15,6 +15,7 @@ from faketools._jax import meshes
 from faketools._jax.arrays import from_host
 from faketools._jax.compiled.jit_arguments import UNNAMED_PMAP_AXIS
 from faketools._jax.tracing import outside_traces
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.arguments import checked_count
 from faketools._util.prng_keys import is_key
 from faketools._util.text import brief, describe
@@ -78,6 +79,8 @@ def replicate(
         )
 
     def stacked(leaf: jax.Array) -> jax.Array:
+        if why_unknown(leaf, Aspect.VALUES):  # A fake has no data to copy.
+            return _stacked_on_devices(leaf, count, sharding)
         aval = jax.typeof(leaf)
         value = np.asarray(leaf).astype(aval.dtype, copy=False)[None]
         if sharding is None:
@@ -87,7 +90,7 @@ def replicate(
         shape = (count, *aval.shape)
         return from_host(pieces, shape, weak_type=aval.weak_type, sharding=sharding)
 
-    def of_leaf(path: KeyPath, leaf: jax.Array) -> object:
+    def of_leaf(path: KeyPath[object], leaf: jax.Array) -> object:
         if is_structure(leaf):
             return leaf
         if isinstance(leaf, jax.core.Tracer):
@@ -153,7 +156,7 @@ def unreplicate(tree: _Tree) -> _Tree:
     return cast(_Tree, jax.tree.map(of_leaf, tree))
 
 
-def _data_leaves(function: str, tree: object) -> list[tuple[KeyPath, object]]:
+def _data_leaves(function: str, tree: object) -> list[tuple[KeyPath[object], object]]:
     """Returns the leaves that are not callables, if they can all be read."""
     flat = jax.tree.leaves_with_path(tree)
     data = [(path, leaf) for path, leaf in flat if not is_structure(leaf)]
@@ -174,7 +177,20 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | int | float | complex)
 
 
+def _stacked_on_devices(
+    array: jax.Array, count: int, sharding: jax.NamedSharding | None
+) -> jax.Array:
+    if sharding is not None:
+        array = jax.device_put(array, sharding.update(spec=jax.P()))
+    stack = jax.jit(jax.lax.broadcast, static_argnums=1, out_shardings=sharding)
+    with meshes.no_mesh():
+        return cast(jax.Array, stack(array, (count,)))
+
+
 def _first_replica(array: jax.Array) -> jax.Array:
+    if why_unknown(array, Aspect.VALUES):
+        with meshes.no_mesh():
+            return array[0]
     shard = min(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     holder = shard.data if shard.data.shape[1:] == array.shape[1:] else array
     value = np.array(np.asarray(holder)[0])
@@ -209,5 +225,5 @@ def _checked_devices(devices: list[jax.Device]) -> list[jax.Device]:
     return devices
 
 
-def _name(path: KeyPath, leaf: object) -> str:
+def _name(path: KeyPath[object], leaf: object) -> str:
     return f"tree{jax.tree_util.keystr(path)}, {describe(leaf)},"

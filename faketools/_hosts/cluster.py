@@ -147,7 +147,7 @@ class Cluster:
                 host.settings = settings
                 host.send(protocol.Request(calls[host.index], changed, imports))
 
-    def _result(self, host: Host, what: str) -> Any:
+    def _result(self, host: Host, what: str) -> object:
         assert isinstance(host.reply, protocol.Returned)
         try:
             return self._codec.loads(host.reply.value)

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from typing import Protocol, cast
 
 import jax
 
@@ -36,13 +37,17 @@ def report_launches(*, compare: bool) -> None:
         threading.Thread(target=reporter.report_stalls, name=name, daemon=True).start()
 
 
+class _Result(Protocol):
+    def is_ready(self) -> bool: ...
+
+
 @dataclasses.dataclass
 class _Running:
     """A started program. `results` is None until the call that starts it returns."""
 
     launch: Launch
     since: float
-    results: list[jax.Array] | None = None
+    results: list[_Result] | None = None
 
     def has_finished(self) -> bool:
         with contextlib.suppress(RuntimeError):  # Its result was donated, or it failed.
@@ -74,7 +79,8 @@ class _Reporter:
             finally:
                 # All results are ready at once, and the smallest costs least to keep.
                 arrays = (x for x in results if isinstance(x, jax.Array))
-                running.results = sorted(arrays, key=lambda x: x.size)[:1]
+                smallest = sorted(arrays, key=lambda x: x.size)[:1]
+                running.results = cast(list[_Result], smallest)
 
         return reported
 

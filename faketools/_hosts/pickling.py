@@ -42,27 +42,29 @@ class Codec:
     would overwrite the methods of the parent's class with the host's copies.
     """
 
-    def __init__(self, devices: Sequence[Any] = (), *, on_host: bool = False) -> None:
+    def __init__(
+        self, devices: Sequence[jax.Device] = (), *, on_host: bool = False
+    ) -> None:
         self.on_host = on_host
         self._classes: dict[int, type] = {}
         self._keys: dict[int, int] = {}
         self.use_devices(devices)
 
-    def use_devices(self, devices: Sequence[Any]) -> None:
+    def use_devices(self, devices: Sequence[jax.Device]) -> None:
         self._devices = devices
         self._positions = {device: i for i, device in enumerate(devices)}
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         file, classes = io.BytesIO(), dict[int, type]()
 
-        def reduce(each: Any) -> Any:
+        def reduce(each: object) -> _Reduced | None:
             if not isinstance(each, type):
                 return self._reduce_instance(each)
             if id(each) in self._keys:
                 return _sent_class, (self._keys[id(each)],)
             if not self.on_host:
                 classes[id(each)] = each
-            return NotImplemented
+            return None
 
         pickler = _pickler_type()(file, reduce)
         pickler.dump(value)
@@ -72,7 +74,7 @@ class Codec:
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
-        lookups: dict[str, Callable[[int], Any]] = {
+        lookups: dict[str, Callable[[int], object]] = {
             _sent_class.__name__: self._classes.__getitem__,
             _device_at.__name__: self._device_at,
         }
@@ -92,7 +94,7 @@ class Codec:
                 pickles.append(self.dumps(version))
         return pickles
 
-    def _device_at(self, position: int) -> Any:
+    def _device_at(self, position: int) -> jax.Device:
         if position >= len(self._devices):
             raise ForeignDeviceError(
                 "it holds a device, mesh or sharding, which exists only on the host. "
@@ -100,7 +102,7 @@ class Codec:
             )
         return self._devices[position]
 
-    def _reduce_instance(self, value: Any) -> Any:
+    def _reduce_instance(self, value: Any) -> _Reduced | None:
         kind = type(value)
         if kind is jax.Device:
             if value not in self._positions:
@@ -126,21 +128,23 @@ class Codec:
             with exactly():
                 rebuild, args = value.__reduce__()
             return _call_exactly, (rebuild, *args)
-        return NotImplemented
+        return None
 
 
 @functools.cache
-def _pickler_type() -> Any:
+def _pickler_type() -> Callable[..., pickle.Pickler]:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def __init__(self, file: io.BytesIO, reduce: Callable[[Any], Any]) -> None:
+        def __init__(
+            self, file: io.BytesIO, reduce: Callable[[object], _Reduced | None]
+        ) -> None:
             super().__init__(file)
             self._reduce = reduce
 
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             reduced = self._reduce(value)
-            if reduced is NotImplemented:
+            if reduced is None:
                 return super().reducer_override(value)
             return reduced
 
@@ -148,11 +152,11 @@ def _pickler_type() -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, lookups: dict[str, Callable[[int], Any]]):
+    def __init__(self, file: io.BytesIO, lookups: dict[str, Callable[[int], object]]):
         super().__init__(file)
         self._lookups = lookups
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module == __name__ and name in self._lookups:
             return self._lookups[name]
         return super().find_class(module, name)
@@ -162,16 +166,16 @@ def _sent_class(key: int) -> type:
     raise pickle.UnpicklingError("Only a Codec can look up a class that it sent.")
 
 
-def _device_at(position: int) -> Any:
+def _device_at(position: int) -> jax.Device:
     raise pickle.UnpicklingError("Only a Codec can look up one of its devices.")
 
 
-def _call_exactly(function: Callable[..., Any], *args: Any) -> Any:
+def _call_exactly(function: Callable[..., object], *args: object) -> object:
     with exactly():
         return function(*args)
 
 
-def _reduce_result(array: jax.Array) -> Any:
+def _reduce_result(array: jax.Array) -> _Reduced:
     """NumPy keeps the dtype whatever the parent's settings, and needs no backend."""
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise TypeError(
@@ -193,7 +197,7 @@ def _jitted_type() -> type:
 
 def _reduce_jitted(function: object) -> _Reduced:
     """JAX's own pickle drops the attributes that `lower`, `trace` and names need."""
-    make, arguments, state, *_ = function.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    make, arguments, state = tuple(function.__reduce_ex__(pickle.HIGHEST_PROTOCOL))[:3]
     attributes = {k: v for k, v in vars(function).items() if k.startswith("_")}
     return make, arguments, (state, attributes), None, None, _restore_jitted
 
@@ -203,7 +207,7 @@ def _restore_jitted(function: Any, state: tuple[object, dict[str, object]]) -> N
     vars(function).update(state[1])
 
 
-def _reduce_exception(error: BaseException) -> Any:
+def _reduce_exception(error: BaseException) -> _Reduced | None:
     """Pickle calls `__init__` with `args`, which few custom exceptions survive."""
     kind = type(error)
     if isinstance(kind.__init__, FunctionType) and (
@@ -211,16 +215,16 @@ def _reduce_exception(error: BaseException) -> Any:
         and kind.__reduce_ex__ is BaseException.__reduce_ex__
     ):
         return _exception, (kind, error.args), vars(error)
-    return NotImplemented
+    return None
 
 
-def _exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+def _exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
     error = kind.__new__(kind)
     error.args = args
     return error
 
 
-def _reduce_test_case(case: unittest.TestCase) -> Any:
+def _reduce_test_case(case: unittest.TestCase) -> _Reduced:
     """A closure over `self` gets the test's own attributes, not its runner's."""
     bases = [unittest.TestCase]
     if absltest := sys.modules.get("absl.testing.absltest"):
@@ -231,7 +235,9 @@ def _reduce_test_case(case: unittest.TestCase) -> Any:
     return _test_case, (type(case), base), own
 
 
-def _test_case(kind: type[unittest.TestCase], base: Any) -> unittest.TestCase:
+def _test_case(
+    kind: type[unittest.TestCase], base: type[unittest.TestCase]
+) -> unittest.TestCase:
     case = object.__new__(kind)
     base.__init__(case)
     return case

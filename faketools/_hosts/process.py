@@ -229,5 +229,5 @@ class Host:
                     self.asking = message
             elif isinstance(message, protocol.Stalled):
                 self.stalled = message.launch
-            else:
+            elif isinstance(message, protocol.Returned | protocol.Raised):
                 self.busy, self.reply = False, message

@@ -3,7 +3,7 @@
 import pickle
 import signal
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from faketools._hosts.imports import Imports
 
@@ -92,7 +92,7 @@ def framed(message: Request | Returned | Raised | Launch | Stalled | None) -> by
     return _LENGTH.pack(len(data)) + data
 
 
-def take_messages(received: bytearray) -> list[Any]:
+def take_messages(received: bytearray) -> list[object]:
     """Removes and returns the messages that have arrived in full."""
     messages = []
     while len(received) >= _LENGTH.size:

@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator
-from typing import Any
+from collections.abc import Container, Hashable, Iterator
 
 import jax
 import numpy as np
@@ -18,11 +17,11 @@ class Shards:
 
     shape: tuple[int, ...]
     dtype: str
-    sharding: Any
-    key_impl: Any
-    data: dict[Any, NDArray[Any]]
+    sharding: jax.sharding.Sharding
+    key_impl: Hashable | None
+    data: dict[jax.Device, NDArray[np.generic]]
 
-    def on(self, devices: Container[Any]) -> "Shards":
+    def on(self, devices: Container[jax.Device]) -> "Shards":
         data = {device: part for device, part in self.data.items() if device in devices}
         return dataclasses.replace(self, data=data)
 

@@ -116,7 +116,7 @@ def _requests(pipe: int) -> Iterator[protocol.Request]:
     while chunk := os.read(pipe, 1 << 16):
         received += chunk
         for request in protocol.take_messages(received):
-            if request is None:
+            if not isinstance(request, protocol.Request):
                 return
             yield request
 

@@ -24,11 +24,9 @@ from faketools._asserts.compare.rules import (
 from faketools._asserts.placement.readable import why_unreadable
 from faketools._asserts.placement.sharding_text import axis_names
 from faketools._fakes.mesh import fake_mesh
-from faketools._jax.one_buffer import has_one_buffer
 from faketools._jax.tracing import is_staging
 from faketools._jax.unknowns import Aspect
 from faketools._util.arguments import MAX_MESH_DEVICES
-from faketools._util.prng_keys import is_key_dtype
 from faketools._util.text import brief, describe, table
 
 _Shape = Mapping[str, int]
@@ -159,6 +157,7 @@ class _Leaf(NamedTuple):
 
     type: str
     parts: Parts
+    default_rtol: float
 
 
 class _Trials:
@@ -192,7 +191,7 @@ class _Trials:
             elif got[path].type != leaf.type:
                 problem = f"is {got[path].type} on this mesh"
             else:
-                problem = self._mismatch(got[path].parts, leaf.parts)
+                problem = self._mismatch(got[path].parts, leaf)
             if problem:
                 rows.append((path, leaf.type, problem))
         return rows
@@ -211,14 +210,15 @@ class _Trials:
                     raise
             return _read(result)
 
-    def _mismatch(self, got: Parts, reference: Parts) -> str:
-        wanted = _first_copy(reference)
-        default = _default_rtol(wanted.dtype)
+    def _mismatch(self, got: Parts, reference: _Leaf) -> str:
+        wanted, default = _first_copy(reference.parts), reference.default_rtol
         rtol = self._rtol if self._rtol is not None else default
         atol = self._atol
         if atol is None:
             atol = min(rtol, default) and min(rtol, default) * _magnitude(got, wanted)
-        found = mismatches.find(Close(rtol, atol, equal_nan=False), [got, reference])
+        found = mismatches.find(
+            Close(rtol, atol, equal_nan=False), [got, reference.parts]
+        )
         if not found:
             return ""
         return found.text(
@@ -235,15 +235,18 @@ def _read(result: object) -> dict[str, _Leaf]:
     paths, read = leaves.paths(result), {}
     for i, leaf in flat.items():
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        if has_one_buffer(array) and not is_key_dtype(array.dtype):
-            array = np.asarray(array)
         # Copied, since a later call of the function may donate or change it.
         parts = {
             region: [Copy(copy.value.copy(), copy.devices) for copy in copies]
             for region, copies in device_copies.read(array).items()
         }
+        dtype = _first_copy(parts).dtype
+        if type(leaf) in (float, complex):  # As from `float(loss)`.
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
         # A class may give two of its leaves one path.
-        read[paths[i] + f"#{i}" * (paths[i] in read)] = _Leaf(describe(array), parts)
+        read[paths[i] + f"#{i}" * (paths[i] in read)] = _Leaf(
+            describe(array), parts, _default_rtol(dtype)
+        )
     return read
 
 
@@ -291,7 +294,7 @@ def _diagnosis(trials: _Trials, shape: _Shape) -> str:
             "fn must make its own inputs, from fixed seeds."
         )
     axes = [name for name, size in shape.items() if size > 1]
-    bad, good, errors = [], [], []
+    bad, good, errors = list[str](), list[str](), list[str]()
     for name in axes:
         try:
             alone = one_device | {name: shape[name]}

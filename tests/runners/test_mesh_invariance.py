@@ -51,6 +51,7 @@ def test_tolerances_are_honoured(failure):
     failure(invariant, fn, SQUARE, rtol=0.009)
     rounded = lambda mesh: np.float32([1, 0]) + np.float32(mesh.size * 1e-7)
     invariant(rounded, SQUARE)
+    invariant(lambda mesh: float(rounded(mesh)[0]), SQUARE)
     failure(invariant, rounded, SQUARE, rtol=0)
     failure(invariant, rounded, SQUARE, atol=0)
 
@@ -63,7 +64,7 @@ def test_tolerances_are_honoured(failure):
         lambda mesh: np.float32([np.inf, mesh.size]),
         lambda mesh: np.float32([0, 0, mesh.size - 1]),
         lambda mesh: np.int32(10**9 + mesh.size),
-        lambda mesh: 1 + 1e-7 * mesh.size,
+        lambda mesh: np.float64(1 + 1e-7 * mesh.size),
         lambda mesh: jax.random.key(mesh.size),
         lambda mesh: np.ones(mesh.size),
         lambda mesh: np.ones(2, "f4" if mesh.size > 1 else "f2"),

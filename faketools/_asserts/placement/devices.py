@@ -112,6 +112,10 @@ def assert_tpu_available(
     _check_count(1, "tpu", backend, or_more=True)
 
 
+def _any_device(sharding: Sharding) -> jax.Device:
+    return next(iter(sharding.device_set))
+
+
 def _check_places(
     tree: object,
     problem: Callable[[Sharding], str | None],
@@ -171,7 +175,7 @@ def assert_tree_is_on_host(
     def problem(sharding: Sharding) -> str | None:
         if not allow_cpu_device:
             reason = "and allow_cpu_device is False"
-        elif next(iter(sharding.device_set)).platform != "cpu":
+        elif _any_device(sharding).platform != "cpu":
             reason = "not on the host"
         elif sharding.num_devices > 1 and not allow_sharded_arrays:
             reason = "and allow_sharded_arrays is False"
@@ -211,8 +215,8 @@ def assert_tree_is_on_device(
         raise Misuse(f"device must be a JAX device, got {brief(device)}.")
 
     def problem(sharding: Sharding) -> str | None:
-        found, *others = sharding.device_set
-        if not others and (found == device if device else found.platform in platforms):
+        found, is_alone = _any_device(sharding), len(sharding.device_set) == 1
+        if is_alone and (found == device if device else found.platform in platforms):
             return None
         wanted = device_names([device]) if device else f"one {' or '.join(platforms)}"
         return f"is on {device_names(devices_of(sharding))}, expected {wanted}"

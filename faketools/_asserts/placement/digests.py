@@ -108,7 +108,7 @@ class Summary:
     def _tree_node(self, value: object, path: str) -> Node:
         if node := self._pytree_node(value, path, in_tree=True):
             return node
-        spans_hosts = not getattr(value, "is_fully_addressable", True)
+        spans_hosts = _spans_hosts(value)
         self.has_values |= not (spans_hosts or leaves.is_structure(value))
         node = self._node(value, path)
         if isinstance(value, jax.ShapeDtypeStruct):
@@ -152,7 +152,7 @@ class Summary:
         text = _name(value)
         try:
             fields = dict(self._fields(value, path))
-        except TypeError:  # What `pickle` says of a lock or an open file.
+        except Exception:  # A lock, an open file or the like cannot be pickled.
             return Node(text, _OPAQUE, {}, False)
         parts = {k: self._add(x, path + k, in_tree=False) for k, x in fields.items()}
         return Node(text, _code_digest(value), parts, is_record and not callable(value))
@@ -196,7 +196,7 @@ class Summary:
         if problem := why_unreadable(array) or unknown:
             self.unreadable.append((path, text, problem))
             return Node(text, "", {}, False)
-        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        if isinstance(array, jax.Array) and _spans_hosts(array):
             return self._spanning_node(array, path)
         values = _whole(array if isinstance(array, jax.Array) else np.asarray(array))
         if values is None:
@@ -216,6 +216,13 @@ class Summary:
             self.shards[path] = describe(array), regions
         order = _text_digest(repr([device.id for device in devices_of(sharding)]))
         return Node(f"{describe(array)} as {sharding_text(sharding)}", order, {}, False)
+
+
+def _spans_hosts(value: object) -> bool:
+    value = without_derivatives(value)
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array):
+        return False
+    return not value.is_fully_addressable
 
 
 def _whole(array: jax.Array | NDArray[np.generic]) -> NDArray[np.generic] | None:

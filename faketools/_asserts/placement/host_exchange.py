@@ -8,9 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from faketools._asserts.common import leaves
 from faketools._jax.tracing import outside_traces
-from faketools._jax.unknowns import Aspect
 
 _Message = TypeVar("_Message")
 
@@ -50,7 +48,6 @@ def _gathered(data: bytes, size: int) -> NDArray[np.uint8]:
         split = NamedSharding(mesh, PartitionSpec("hosts"))
         rows = jax.make_array_from_callback((mesh.size, size), split, lambda _: row)
         rows = jax.jit(exchange_digests, out_shardings=PartitionSpec())(rows)
-        leaves.refuse_unknown(rows, Aspect.VALUES)
         return np.asarray(rows.addressable_data(0))
 
 

@@ -6,20 +6,20 @@ from typing import Unpack
 
 import jax
 
-from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.placement.digests import STATIC, Node, Summary
 from faketools._asserts.placement.host_exchange import exchange
 from faketools._asserts.placement.sharding_text import numbered
-from faketools._jax.unknowns import Aspect
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.text import counted, table
 
 _Row = tuple[str, str]
 
+_WHERE = "Call it in a function that faketools.run_on_hosts runs."
 _ONE_HOST = (
-    "there is only one host, so nothing would be checked. Call it in a function that "
-    "faketools.run_on_hosts runs, or only if jax.process_count() > 1. "
-    "assert_replicas_equal compares the devices of one host."
+    f"there is only one host, so nothing would be checked. {_WHERE} In a program that "
+    "also runs alone, call it only if jax.process_count() > 1. To compare the devices "
+    "of one host, use assert_replicas_equal."
 )
 _NOTHING_SHARED = (
     "no two hosts hold the same part of any leaf, so no value would be checked. Pass "
@@ -55,8 +55,9 @@ def assert_hosts_agree(tree: object, **options: Unpack[Options]) -> None:
           ['seed']  host 1 differs from host 0: 1 vs 0
         ...
     """
+    if reason := why_unknown(jax.devices()[0], Aspect.VALUES):
+        raise Misuse(f"the hosts cannot be compared: {reason}. {_WHERE}")
     if jax.process_count() == 1:
-        leaves.refuse_unknown(tree, Aspect.VALUES)
         raise Misuse(_ONE_HOST)
     # No host raises before the exchange, which would leave the others waiting.
     with jax.transfer_guard("allow"):
@@ -105,7 +106,7 @@ def _differences(
         return
     is_container = all(node.is_container for node in here.values())
     keys = dict.fromkeys(key for node in here.values() for key in node.parts)
-    keys_differ = any(len(node.parts) < len(keys) for node in here.values())
+    keys_differ = len({frozenset(n.parts.keys() - {STATIC}) for n in here.values()}) > 1
     for key in keys:
         if key == STATIC and keys_differ:  # It lists the keys, which have their rows.
             continue

@@ -20,7 +20,7 @@ from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck
 from faketools._asserts.compare.rules import Close, checked_tolerance
 from faketools._asserts.placement.readable import why_unreadable
-from faketools._asserts.placement.sharding_text import numbered, region_text
+from faketools._asserts.placement.sharding_text import devices_of, numbered, region_text
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect
 from faketools._util.text import brief, counted, device_names
@@ -144,8 +144,9 @@ def _has_copies(leaf: object) -> bool:
 def _unseen_devices(leaf: object) -> str | None:
     if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
         return None
-    remote = leaf.sharding.device_set - leaf.sharding.addressable_devices
-    return f"not seen on {device_names(sorted(remote, key=lambda d: d.id))}"
+    own = leaf.sharding.addressable_devices
+    remote = [device for device in devices_of(leaf.sharding) if device not in own]
+    return f"not seen on {device_names(remote)}"
 
 
 def _without_replicas(flat: Sequence[object], axis: int) -> dict[int, str]:

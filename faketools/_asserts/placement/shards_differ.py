@@ -22,6 +22,7 @@ from faketools._asserts.placement.readable import why_unreadable
 from faketools._asserts.placement.sharding_text import (
     Axes,
     axis_names,
+    devices_of,
     mesh_text,
     numbered,
     sharding_text,
@@ -71,7 +72,10 @@ def assert_shards_differ(
     """
     along = _checked_axis(axis)
     arrays = _checked_arrays(tree, along)
-    pieces = {i: _pieces(array, along) for i, array in arrays.items()}
+    pieces = {
+        i: _slice_pieces(x, along) if isinstance(along, int) else _device_pieces(x)
+        for i, x in arrays.items()
+    }
     spanning = [
         i for i, x in arrays.items() if not getattr(x, "is_fully_addressable", True)
     ]
@@ -141,6 +145,8 @@ def _why_no_shards(leaf: object, along: Axes | int) -> str | None:
         return f"has only one slice on axis {along}" if shape[along] == 1 else None
     if (sharding := _named_sharding(leaf)) is None:
         return "is not on a mesh; for stacked replicas, pass the number of their axis"
+    if sharding.spec.unreduced:
+        return "is unreduced, so its devices hold the terms of a sum: reshard it first"
     mesh = sharding.mesh
     if missing := [name for name in along if name not in mesh.shape]:
         return f"{mesh_text(mesh)} has no {axis_names(missing)}"
@@ -149,23 +155,40 @@ def _why_no_shards(leaf: object, along: Axes | int) -> str | None:
     return None
 
 
-def _pieces(array: _Array, along: Axes | int) -> list[_Piece]:
-    """Returns the digests of what this host holds of an array."""
+def _slice_pieces(array: _Array, axis: int) -> list[_Piece]:
+    """Returns the digests of what this host holds of each slice."""
     pieces: list[_Piece] = []
     for region, copies in device_copies.read(array).items():
+        rest = list(region)
+        start, _ = rest.pop(axis)
+        for copy in copies:
+            slices = np.moveaxis(_with_one_zero(copy.value), axis, 0)
+            pieces += [
+                (start + i, str(rest), array_digest(slices[i, ...]))
+                for i in range(len(slices))
+            ]
+    return pieces
+
+
+def _device_pieces(array: _Array) -> list[_Piece]:
+    """Returns the digest of what each of this host's devices holds."""
+    assert isinstance(array, jax.Array)
+    pieces: list[_Piece] = []
+    for copies in device_copies.read(array).values():
         for copy in copies:
             values = _with_one_zero(copy.value)
-            if isinstance(along, int):
-                rest = list(region)
-                start, _ = rest.pop(along)
-                slices = np.moveaxis(values, along, 0)
-                pieces += [
-                    (start + i, str(rest), array_digest(slices[i, ...]))
-                    for i in range(len(slices))
-                ]
-            else:
+            if copy.devices:
                 digest = array_digest(values)
                 pieces += [(device.id, "", digest) for device in copy.devices]
+                continue
+            # One buffer stands for all shards.
+            digests: dict[str, str] = {}
+            cuts = array.sharding.devices_indices_map(array.shape)
+            for device in devices_of(array.sharding):
+                cut = cuts[device]
+                if (name := str(cut)) not in digests:
+                    digests[name] = array_digest(np.asarray(values[cut]))
+                pieces.append((device.id, "", digests[name]))
     return pieces
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from faketools._asserts.compare.traced.chexify import (
     block_until_chexify_assertions_complete,
@@ -15,7 +16,7 @@ from faketools._errors import HostError
 from faketools._hosts.cluster import Cluster
 from faketools._hosts.pickling import Codec
 from faketools._hosts.shards import Shards, put_together, take_apart
-from faketools._jax.patches.backends import default_in_this_thread
+from faketools._jax.patches.backends import Client, default_in_this_thread
 
 # Hosts that finish a call in which another has raised can go on being used.
 _PATIENCE_SECONDS = 5.0
@@ -31,8 +32,8 @@ class Job(NamedTuple):
 
     key: int
     method: str | None
-    devices: tuple[Any, ...]
-    in_tree: Any
+    devices: tuple[jax.Device, ...]
+    in_tree: PyTreeDef
     inputs: list[Shards]
 
 
@@ -40,12 +41,12 @@ class Outcome(NamedTuple):
     """What a job returned on one host. In place of a non-array is its type's name."""
 
     process_index: int
-    tree: Any
+    tree: PyTreeDef
     leaves: list[Shards | str]
 
 
 class Executor(Protocol):
-    def run(self, name: str, job: Job, make: Callable[[], Any]) -> list[Outcome]:
+    def run(self, name: str, job: Job, make: Callable[[], object]) -> list[Outcome]:
         """Runs `job`. A copy of `make` gives its function or object, if it is new."""
 
     def release(self, key: int) -> None:
@@ -57,7 +58,7 @@ class _Store:
         self.kept: dict[int, Any] = {}
         self._making: dict[int, threading.Lock] = {}
 
-    def run(self, job: Job, make: Callable[[], Any] | None) -> Outcome:
+    def run(self, job: Job, make: Callable[[], object] | None) -> Outcome:
         __tracebackhide__ = True
         here = [d for d in job.devices if d.process_index == jax.process_index()]
         with jax.default_device(here[0]):
@@ -79,7 +80,7 @@ class _Store:
         self.kept.pop(key, None)
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     kind = type(value)
     return f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
 
@@ -87,13 +88,13 @@ def type_name(value: Any) -> str:
 class InProcess:
     """Runs jobs in the calling thread, which meanwhile sees only the CPU devices."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Client) -> None:
         self._client, self._store = client, _Store()
 
-    def run(self, name: str, job: Job, make: Callable[[], Any]) -> list[Outcome]:
+    def run(self, name: str, job: Job, make: Callable[[], object]) -> list[Outcome]:
         __tracebackhide__ = True
 
-        def make_from_copy() -> Any:
+        def make_from_copy() -> object:
             __tracebackhide__ = True
             codec = Codec(self._client.devices())
             return codec.loads(codec.dumps(make))()
@@ -116,7 +117,7 @@ class OnHosts:
     """Runs each job on the hosts that own its devices, one job at a time."""
 
     def __init__(
-        self, name: str, devices: Sequence[Any], hosts: int, timeout: float
+        self, name: str, devices: Sequence[jax.Device], hosts: int, timeout: float
     ) -> None:
         size = len(devices) // hosts
         self._owned = [set(devices[i : i + size]) for i in range(0, len(devices), size)]
@@ -139,7 +140,7 @@ class OnHosts:
                     self._send_releases()
                     self._open = False
 
-    def run(self, name: str, job: Job, make: Callable[[], Any]) -> list[Outcome]:
+    def run(self, name: str, job: Job, make: Callable[[], object]) -> list[Outcome]:
         __tracebackhide__ = True
         try:
             with self._lock:
@@ -153,7 +154,7 @@ class OnHosts:
         self._released.append(key)
         self._release_if_free()
 
-    def _run(self, name: str, job: Job, make: Callable[[], Any]) -> list[Outcome]:
+    def _run(self, name: str, job: Job, make: Callable[[], object]) -> list[Outcome]:
         __tracebackhide__ = True
         hosts = [
             i for i, own in enumerate(self._owned) if own.intersection(job.devices)
@@ -194,7 +195,7 @@ class OnHosts:
 _host_store = _Store()
 
 
-def _run_on_host(job: Job, make: Callable[[], Any] | None) -> Outcome:
+def _run_on_host(job: Job, make: Callable[[], object] | None) -> Outcome:
     outcome = _host_store.run(job, make)
     block_until_chexify_assertions_complete()  # The controller cannot collect them.
     return outcome

@@ -12,7 +12,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, overload
+from typing import overload
 
 import jax
 import numpy as np
@@ -51,6 +51,14 @@ class ColocatedCall:
             call with given input specs if there is no `out_specs_fn`.
         devices: The CPU devices that it ran on.
         location: The `file:line` that made the call.
+
+    Example:
+        >>> from jax.experimental import colocated_python as cp
+        >>> with faketools.fake_colocated_python(1) as log:
+        ...     x = jax.device_put(np.ones(2, "float32"), jax.devices("cpu")[0])
+        ...     y = cp.colocated_python(lambda x: -x)(x)
+        >>> log[0].name, log[0].blocking
+        ('<lambda>', True)
     """
 
     __module__ = "faketools"
@@ -62,7 +70,20 @@ class ColocatedCall:
 
 
 class ColocatedLog(Sequence[ColocatedCall]):
-    """The calls made under one `fake_colocated_python`, oldest first."""
+    """The calls made under one `fake_colocated_python`, oldest first.
+
+    It is a sequence of `ColocatedCall`s.
+
+    Example:
+        >>> from jax.experimental import colocated_python as cp
+        >>> negate = cp.colocated_python(lambda x: -x)
+        >>> with faketools.fake_colocated_python(1) as log:
+        ...     x = jax.device_put(np.ones(2, "float32"), jax.devices("cpu")[0])
+        ...     y = negate.specialize(out_specs_fn=lambda x: x)(x)
+        >>> len(log), log.blocking
+        (1, [])
+        >>> log.assert_never_blocked()
+    """
 
     __module__ = "faketools"
 
@@ -95,7 +116,11 @@ class ColocatedLog(Sequence[ColocatedCall]):
         self._calls.clear()
 
     def assert_never_blocked(self) -> None:
-        """Fails if a call would have blocked the controller, or if none was made."""
+        """Checks that no call would have made the controller wait.
+
+        Raises:
+            AssertionError: If one would have, or if no call was made.
+        """
         __tracebackhide__ = True
         if not self:
             raise AssertionError("assert_never_blocked: no colocated call was made")
@@ -119,15 +144,28 @@ def fake_colocated_python(
     specs and devices, and logged. It reaches every alias, code that was decorated
     before it was entered, and other threads.
 
-        with fake_colocated_python(8, hosts=2) as log:
-            train(steps=3)
-        log.assert_never_blocked()
-
     Args:
         n_devices: How many accelerators, from 1 to 2048.
         hosts: How many processes run the colocated code, each for an equal run of
             the devices, from 0 to 64. With 0 it runs in the calling thread.
         timeout: Seconds that one call may take on the hosts. None waits for ever.
+
+    Returns:
+        A fake, to use in a `with` block or as a decorator. It gives a `ColocatedLog`.
+
+    Raises:
+        ValueError: A count is out of range, or `hosts` does not divide `n_devices`.
+        ModuleNotFoundError: cloudpickle is not installed.
+
+    Example:
+        >>> from jax.experimental import colocated_python as cp
+        >>> with faketools.fake_colocated_python(2) as log:
+        ...     [cpu] = cp.colocated_cpu_devices(jax.devices()[:1])
+        ...     x = jax.device_put(np.ones(2, "float32"), cpu)
+        ...     print(cp.colocated_python(lambda x: x + 1)(x))
+        [2. 2.]
+        >>> log
+        <ColocatedLog: 1 call, 1 blocking>
     """
     if callable(n_devices):
         raise TypeError(f"{_NAME} needs parentheses as a decorator: @{_NAME}().")
@@ -163,7 +201,7 @@ def fake_colocated_python(
     return Fake(f"{_NAME}({n_devices}{f', hosts={hosts}' if hosts else ''})", activate)
 
 
-class _Lease:
+class _Handle:
     """Keeps a function or an object alive in the executor, for as long as it lives."""
 
     _keys = itertools.count()
@@ -178,9 +216,9 @@ class _Lease:
 class _State:
     """What the runtime has learnt of a program. It must not refer to the program."""
 
-    lease: _Lease
+    handle: _Handle
     # In a tuple, since None is the spec of a function that returns nothing.
-    out_specs: tuple[Any] | None
+    out_specs: tuple[object] | None
 
 
 class _Runtime:
@@ -189,21 +227,22 @@ class _Runtime:
     def __init__(self, backend: Backend, executor: Executor) -> None:
         self.log = ColocatedLog()
         self._executor = executor
+        assert backend.default
         self._accelerators = backend.default.devices()
         self._cpus = backend.cpu.devices()
         self._cpu_of = dict(zip(self._accelerators, self._cpus, strict=True))
         self._meshes: dict[jax.sharding.Mesh, jax.sharding.Mesh] = {}
         self._lock = threading.RLock()
         self._states = weakref.WeakKeyDictionary[Program, _State]()
-        self._objects = weakref.WeakValueDictionary[int, _Lease]()
+        self._objects = weakref.WeakValueDictionary[int, _Handle]()
         # A method outlives its programs when JAX's caches are cleared.
-        self._methods = weakref.WeakKeyDictionary[Callable[..., Any], _Lease]()
+        self._methods = weakref.WeakKeyDictionary[Callable[..., object], _Handle]()
 
     def close(self) -> None:
         self._states.clear()
         self._methods.clear()
 
-    def cpu_devices(self, devices: Sequence[Any]) -> list[Any]:
+    def cpu_devices(self, devices: Sequence[jax.Device]) -> list[jax.Device]:
         for device in devices:
             if not isinstance(device, jax.Device) or device.platform != "cpu":
                 raise TypeError(
@@ -220,13 +259,13 @@ class _Runtime:
             )
         return self._meshes[mesh]
 
-    def check_arrays(self, name: str, args: Any, kwargs: Any) -> None:
+    def check_arrays(self, name: str, args: object, kwargs: object) -> None:
         check_concrete(name, args, kwargs)
 
     def check(self, program: Program) -> None:
         self._rules(program).check_program()
 
-    def call(self, program: Program, args: Any, kwargs: Any) -> Any:
+    def call(self, program: Program, args: object, kwargs: object) -> object:
         __tracebackhide__ = True
         rules = self._rules(program)
         state = self._state(program, rules)
@@ -240,7 +279,7 @@ class _Runtime:
         with outside_traces(), no_mesh():
             method = program.method and program.method.name
             inputs = [take_apart(leaf) for leaf in leaves]
-            job = Job(state.lease.key, method, program.devices, in_tree, inputs)
+            job = Job(state.handle.key, method, program.devices, in_tree, inputs)
             name = f"colocated {program.name}"
             outcomes = self._executor.run(name, job, _maker(program))
             # Another thread's first call may have come back in the meantime.
@@ -258,15 +297,17 @@ class _Runtime:
                 rules.check_program()
                 self._check_picklable(program)
                 declared = (rules.declared_outputs(),) if program.out_specs_fn else None
-                self._states[program] = _State(self._lease(program), declared)
+                self._states[program] = _State(self._handle(program), declared)
             return self._states[program]
 
-    def _lease(self, program: Program) -> _Lease:
+    def _handle(self, program: Program) -> _Handle:
         if not program.method:
-            return _Lease(self._executor)
-        lease = self._objects.get(program.method.instance) or _Lease(self._executor)
-        self._objects[program.method.instance] = self._methods[program.function] = lease
-        return lease
+            return _Handle(self._executor)
+        handle = self._objects.get(program.method.instance) or _Handle(self._executor)
+        self._objects[program.method.instance] = self._methods[program.function] = (
+            handle
+        )
+        return handle
 
     def _check_picklable(self, program: Program) -> None:
         make = _maker(program)
@@ -290,11 +331,11 @@ _RUNTIME: SharedPatch[_Runtime] = SharedPatch(
 )
 
 
-def _maker(program: Program) -> Callable[[], Any]:
+def _maker(program: Program) -> Callable[[], object]:
     if program.method:
         return program.method.constructor
     return functools.partial(_itself, program.function)
 
 
-def _itself(value: Any) -> Any:
+def _itself(value: object) -> object:
     return value

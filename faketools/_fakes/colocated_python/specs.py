@@ -3,24 +3,34 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jax.tree_util import keystr
+from numpy.typing import ArrayLike, NDArray
 
 from faketools._asserts.compare.device_copies import same_bytes
+from faketools._asserts.placement.sharding_text import devices_of
 from faketools._fakes.colocated_python.executor import Outcome, type_name
 from faketools._hosts.shards import Shards
 from faketools._jax.patches.colocated import Program, is_concrete
 from faketools._util.text import clip, device_names, table
+
+_Typed: TypeAlias = "jax.Array | jax.ShapeDtypeStruct | Shards"
+_Named = list[tuple[str, Any]]
+"""Leaves as the user gave them, each with its path."""
 
 
 class Rules:
     """Each check raises a `ValueError` that names the leaves at fault."""
 
     def __init__(
-        self, program: Program, accelerators: Sequence[Any], cpus: Sequence[Any]
+        self,
+        program: Program,
+        accelerators: Sequence[jax.Device],
+        cpus: Sequence[jax.Device],
     ) -> None:
         self._program = program
         self._devices = set(program.devices)
@@ -44,7 +54,7 @@ class Rules:
         self._check_specs("in_specs", _inputs(specs))
         self._check_devices(_inputs(specs), "inputs", operator.eq)
 
-    def check_inputs(self, args: Any, kwargs: Any) -> None:
+    def check_inputs(self, args: object, kwargs: object) -> None:
         given, declared = (args, kwargs), self._program.in_specs
         check_concrete(self._program.name, args, kwargs)
         if not _same_structure(given, declared):
@@ -53,7 +63,7 @@ class Rules:
         if rows := self._differences(_inputs(declared), jax.tree.leaves(given)):
             raise self._error("the inputs do not match in_specs", rows)
 
-    def declared_outputs(self) -> Any:
+    def declared_outputs(self) -> object:
         """Calls `out_specs_fn`, as JAX does, with the specs of the inputs."""
         assert self._program.out_specs_fn
         args, kwargs = jax.tree.map(spec_of, self._program.in_specs)
@@ -63,7 +73,7 @@ class Rules:
         return jax.tree.map(spec_of, specs)
 
     def merged_outputs(
-        self, outcomes: Sequence[Outcome], expected: Any
+        self, outcomes: Sequence[Outcome], expected: tuple[object] | None
     ) -> list[Shards]:
         """Joins the hosts' results. `expected` is `(specs,)`, or None if unknown."""
         first = outcomes[0]
@@ -95,7 +105,7 @@ class Rules:
             for shards, spec in zip(merged, jax.tree.leaves(expected), strict=True)
         ]
 
-    def _check_specs(self, source: str, specs: list[tuple[str, Any]]) -> None:
+    def _check_specs(self, source: str, specs: _Named) -> None:
         rows = [
             (name, clip(repr(spec)))
             for name, spec in specs
@@ -110,7 +120,7 @@ class Rules:
                 "Use jax.ShapeDtypeStruct(shape, dtype, sharding=...).",
             )
 
-    def _check_arrays(self, result: Any, where: str) -> None:
+    def _check_arrays(self, result: object, where: str) -> None:
         if rows := [row for row in _outputs(result) if isinstance(row[1], str)]:
             raise self._error(
                 f"every output{where} must be a jax.Array",
@@ -120,12 +130,12 @@ class Rules:
 
     def _check_devices(
         self,
-        leaves: list[tuple[str, Any]],
+        leaves: _Named,
         of: str,
-        fits: Callable[[Any, Any], bool] = operator.le,
+        fits: Callable[[set[jax.Device], set[jax.Device]], bool] = operator.le,
     ) -> None:
         rows = [
-            (name, f"on {self._name(_devices_of(leaf.sharding))}")
+            (name, f"on {self._name(devices_of(leaf.sharding))}")
             for name, leaf in leaves
             if not fits(leaf.sharding.device_set, self._devices)
         ]
@@ -137,7 +147,7 @@ class Rules:
                 "Give each array a sharding over those devices.",
             )
 
-    def _check_expected(self, result: Any, specs: Any, where: str) -> None:
+    def _check_expected(self, result: object, specs: object, where: str) -> None:
         if self._program.out_specs_fn:
             problem = f"the output{where} does not match out_specs_fn"
             advice = "A real runtime trusts out_specs_fn. Correct it, or the function."
@@ -149,7 +159,9 @@ class Rules:
             )
         self._check_like(result, specs, problem, advice)
 
-    def _check_like(self, result: Any, specs: Any, problem: str, advice: str) -> None:
+    def _check_like(
+        self, result: object, specs: object, problem: str, advice: str
+    ) -> None:
         if not _same_structure(result, specs):
             rows = [("expected", _structure(specs)), ("got", _structure(result))]
         else:
@@ -158,9 +170,9 @@ class Rules:
             raise self._error(problem, rows, advice)
 
     def _check_copies(
-        self, outputs: list[tuple[str, Shards]], hosts: dict[Any, int]
+        self, outputs: list[tuple[str, Shards]], hosts: dict[jax.Device, int]
     ) -> None:
-        def place(device: Any) -> str:
+        def place(device: jax.Device) -> str:
             several = len(set(hosts.values())) > 1
             return device_names([device]) + several * f" of host {hosts[device]}"
 
@@ -182,7 +194,7 @@ class Rules:
             )
 
     def _differences(
-        self, specs: list[tuple[str, Any]], leaves: Iterable[Any]
+        self, specs: _Named, leaves: Iterable[_Typed]
     ) -> list[tuple[str, str]]:
         rows = []
         for (name, spec), leaf in zip(specs, leaves, strict=True):
@@ -193,18 +205,15 @@ class Rules:
                 rows.append((name, f"expected {wanted}, got {got}"))
         return rows
 
-    def _sharding(self, sharding: Any) -> str:
-        text = f"on {self._name(_devices_of(sharding))}"
+    def _sharding(self, sharding: Sharding) -> str:
+        text = f"on {self._name(devices_of(sharding))}"
         if isinstance(sharding, jax.NamedSharding):
             text = f"{sharding.spec} over {dict(sharding.mesh.shape)} {text}"
-        if (
-            sharding.memory_kind
-            != min(sharding.device_set, key=id).default_memory().kind
-        ):
+        if sharding.memory_kind != devices_of(sharding)[0].default_memory().kind:
             text += f" in {sharding.memory_kind} memory"
         return text
 
-    def _name(self, devices: Sequence[Any]) -> str:
+    def _name(self, devices: Sequence[jax.Device]) -> str:
         """The two sets of devices have the same ids, so say which this is."""
         if not devices:
             return "an empty list of devices"
@@ -221,7 +230,7 @@ class Rules:
         return _error(self._program.name, problem, rows, advice)
 
 
-def check_concrete(name: str, args: Any, kwargs: Any) -> None:
+def check_concrete(name: str, args: object, kwargs: object) -> None:
     rows = [
         (at, "a tracer" if isinstance(leaf, jax.core.Tracer) else type_name(leaf))
         for at, leaf in _inputs((args, kwargs))
@@ -248,63 +257,59 @@ def _shards(outcome: Outcome) -> list[Shards]:
     return [leaf for leaf in outcome.leaves if isinstance(leaf, Shards)]
 
 
-def spec_of(leaf: Any) -> jax.ShapeDtypeStruct:
+def spec_of(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
 
 
-def _type(leaf: Any) -> str:
+def _type(leaf: _Typed) -> str:
     return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
 
 
-def _structure(tree: Any) -> str:
+def _structure(tree: object) -> str:
     return str(jax.tree.structure(tree)).removeprefix("PyTreeDef(").removesuffix(")")
 
 
-def _same_structure(a: Any, b: Any) -> bool:
+def _same_structure(a: object, b: object) -> bool:
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
 
-def _named(name: str, tree: Any) -> list[tuple[str, Any]]:
+def _named(name: str, tree: object) -> _Named:
     return [(name + keystr(at), leaf) for at, leaf in jax.tree.leaves_with_path(tree)]
 
 
-def _inputs(pair: Any) -> list[tuple[str, Any]]:
+def _inputs(pair: Any) -> _Named:
     return _named("args", pair[0]) + _named("kwargs", pair[1])
 
 
-def _outputs(tree: Any) -> list[tuple[str, Any]]:
+def _outputs(tree: object) -> _Named:
     return _named("output", tree)
 
 
-def _devices_of(sharding: Any) -> list[Any]:
-    if isinstance(sharding, jax.NamedSharding):
-        return list(np.ravel(sharding.mesh.devices))
-    return sorted(sharding.device_set, key=lambda device: device.id)
-
-
-def _same_sharding(a: Any, b: Any, rank: int) -> bool:
+def _same_sharding(a: Sharding, b: Sharding, rank: int) -> bool:
     return bool(a.device_set == b.device_set and a.is_equivalent_to(b, rank))
 
 
-def _unequal_copies(shards: Shards) -> tuple[Any, Any] | None:
+def _unequal_copies(shards: Shards) -> tuple[jax.Device, jax.Device] | None:
     if getattr(getattr(shards.sharding, "spec", None), "unreduced", None):
         return None  # These are the terms of a sum.
-    first: dict[str, Any] = {}
+    first: dict[str, jax.Device] = {}
     for device, region in shards.sharding.devices_indices_map(shards.shape).items():
         original = first.setdefault(str(region), device)
         if original is not device and not _same(
-            *map(shards.data.get, (original, device))
+            shards.data[original], shards.data[device]
         ):
             return original, device
     return None
 
 
-def _same(a: Any, b: Any) -> bool:
-    a, b = np.asarray(a), np.asarray(b)
-    return np.array_equal(a, b) if a.dtype.kind in "TU" else same_bytes(a, b)
+def _same(a: ArrayLike, b: ArrayLike) -> bool:
+    x, y = np.asarray(a), np.asarray(b)
+    return np.array_equal(x, y) if x.dtype.kind in "TU" else same_bytes(x, y)
 
 
-def _first_difference(a: Any, b: Any) -> tuple[int, ...]:
+def _first_difference(
+    a: NDArray[np.generic], b: NDArray[np.generic]
+) -> tuple[int, ...]:
     index: tuple[int, ...] = ()
     for size in a.shape:
         rows = ((*index, i) for i in range(size))

@@ -14,6 +14,7 @@ from types import CellType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from faketools._jax.patches.patch import patched
 from faketools._jax.private import member, private, unsupported
@@ -27,7 +28,7 @@ class Method(NamedTuple):
 
     instance: int
     name: str
-    constructor: Callable[[], Any]
+    constructor: Callable[[], object]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,25 +42,40 @@ class Program:
     """
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     method: Method | None
-    in_specs: Any
-    out_specs_fn: Callable[..., Any] | None
-    devices: tuple[Any, ...]
+    in_specs: object
+    out_specs_fn: Callable[..., object] | None
+    devices: tuple[jax.Device, ...]
+
+
+class _FunctionInfo(Protocol):
+    """The part of JAX's record of a colocated function that is read here."""
+
+    fun: Callable[..., object]
+
+
+class _Specialization(Protocol):
+    """JAX's record of what `specialize` and the first call have fixed."""
+
+    in_specs_treedef: PyTreeDef
+    in_specs_leaves: tuple[jax.ShapeDtypeStruct, ...]
+    out_specs_fn: Callable[..., object] | None
+    devices: Sequence[jax.Device]
 
 
 class Runtime(Protocol):
-    def cpu_devices(self, devices: Sequence[Any]) -> list[Any]: ...
+    def cpu_devices(self, devices: Sequence[jax.Device]) -> list[jax.Device]: ...
 
     def cpu_mesh(self, mesh: jax.sharding.Mesh) -> jax.sharding.Mesh: ...
 
-    def check_arrays(self, name: str, args: Any, kwargs: Any) -> None:
+    def check_arrays(self, name: str, args: object, kwargs: object) -> None:
         """Raises if an input has no spec, so that no program can be made for it."""
 
     def check(self, program: Program) -> None:
         """Raises if no call of `program` could be right."""
 
-    def call(self, program: Program, args: Any, kwargs: Any) -> Any: ...
+    def call(self, program: Program, args: object, kwargs: object) -> object: ...
 
 
 @contextlib.contextmanager
@@ -72,12 +88,14 @@ def colocated_python_taken_over(
     collection = private(_FUNC, "_SpecializedCollection")
     real_get = member(collection, "get")
 
-    def dispatcher(info: Any, specialization: Any) -> Callable[..., Any]:
+    def dispatcher(
+        info: _FunctionInfo, specialization: _Specialization
+    ) -> Callable[..., object]:
         program = functools.cache(lambda: _program(info, specialization))
         real = functools.cache(lambda: real_specialize(info, specialization))
 
         # JAX caches this, so it may be called after the fake has ended.
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
             if runtime := current():
                 return runtime.call(program(), args, kwargs)
@@ -85,23 +103,31 @@ def colocated_python_taken_over(
 
         return call
 
-    def specialize(info: Any, specialization: Any) -> Callable[..., Any]:
+    def specialize(
+        info: _FunctionInfo, specialization: _Specialization
+    ) -> Callable[..., object]:
         # Raising here keeps JAX from remembering the devices of a wrong call.
         if runtime := current():
             runtime.check(_program(info, specialization))
         return dispatcher(info, specialization)
 
-    def get(self: Any, leaves: Any, tree: Any, info: Any, specialization: Any) -> Any:
+    def get(
+        self: object,
+        leaves: Sequence[object],
+        tree: PyTreeDef,
+        info: _FunctionInfo,
+        specialization: _Specialization,
+    ) -> object:
         # JAX would fail on these with an AttributeError.
         if not all(map(is_concrete, leaves)) and (runtime := current()):
             runtime.check_arrays(_identify(info.fun)[0], *tree.unflatten(leaves))
         return real_get(self, leaves, tree, info, specialization)
 
-    def cpu_devices(devices: Sequence[Any]) -> Any:
+    def cpu_devices(devices: Sequence[jax.Device]) -> object:
         runtime = current()
         return runtime.cpu_devices(devices) if runtime else real_devices(devices)
 
-    def cpu_mesh(mesh: jax.sharding.Mesh) -> Any:
+    def cpu_mesh(mesh: jax.sharding.Mesh) -> object:
         runtime = current()
         return runtime.cpu_mesh(mesh) if runtime else real_mesh(mesh)
 
@@ -115,25 +141,25 @@ def colocated_python_taken_over(
         yield
 
 
-def is_concrete(leaf: Any) -> bool:
+def is_concrete(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
-def serialize_as_jax_does(value: Any) -> None:
+def serialize_as_jax_does(value: object) -> None:
     """Raises if real colocated Python could not send `value`."""
     private(f"{_PACKAGE}.serialization", "_serialize")(value)
 
 
 @contextlib.contextmanager
 def _real_programs_diverted(
-    dispatcher: Callable[[Any, Any], Callable[..., Any]],
+    dispatcher: Callable[[_FunctionInfo, _Specialization], Callable[..., object]],
 ) -> Iterator[None]:
     """Reaches the programs that JAX made and cached while no fake was on.
 
     Dropping them would lose their objects' state, so what they execute is swapped.
     """
     # Weak, so that an object is still released with its wrapper.
-    originals = weakref.WeakKeyDictionary[Callable[..., Any], Any]()
+    originals = weakref.WeakKeyDictionary[Callable[..., object], object]()
     try:
         for program in _real_programs():
             info, specialization, execute = _cells(program)
@@ -147,7 +173,7 @@ def _real_programs_diverted(
             _cells(program)[-1].cell_contents = original
 
 
-def _real_programs() -> set[Callable[..., Any]]:
+def _real_programs() -> set[Callable[..., object]]:
     # Each object has a maker of its own, known only by how its caches are cleared.
     registry = member(private(_FUNC, "_CachedColocatedFunctionMaker"), "JAX_CACHE")
     clearers = list(member(registry, "_callbacks").values())
@@ -168,7 +194,7 @@ def _cells(program: Any) -> list[CellType]:
         raise unsupported(f"the closure of {_FUNC}.specialized_func") from error
 
 
-def _identify(function: Any) -> tuple[str, Method | None]:
+def _identify(function: Callable[..., object]) -> tuple[str, Method | None]:
     if type(function).__module__ != f"{_PACKAGE}.obj":
         return getattr(function, "__name__", type(function).__name__), None
     held = _closed_over(function)
@@ -177,7 +203,7 @@ def _identify(function: Any) -> tuple[str, Method | None]:
     return f"{cls.__name__}.{name}", Method(held["uid"], name, constructor)
 
 
-def _program(info: Any, specialization: Any) -> Program:
+def _program(info: _FunctionInfo, specialization: _Specialization) -> Program:
     name, method = _identify(info.fun)
     in_specs = specialization.in_specs_treedef.unflatten(specialization.in_specs_leaves)
     match in_specs:
@@ -193,7 +219,7 @@ def _program(info: Any, specialization: Any) -> Program:
     )
 
 
-def _closed_over(caller: Any) -> dict[str, Any]:
+def _closed_over(caller: object) -> dict[str, Any]:
     held: dict[str, Any] = {}
     for value in vars(type(caller)).values():
         if inspect.isfunction(value):

@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 
@@ -64,7 +63,7 @@ def host_environment() -> dict[str, str]:
     }
 
 
-def carried_settings() -> dict[str, Any]:
+def carried_settings() -> dict[str, object]:
     """Returns JAX's options as this thread sees them, for a host to take on."""
     settings = {
         name: value
@@ -77,7 +76,7 @@ def carried_settings() -> dict[str, Any]:
     return settings
 
 
-def take_on_settings(settings: Mapping[str, Any]) -> None:
+def take_on_settings(settings: Mapping[str, object]) -> None:
     current = jax.config.values
     for name, value in settings.items():
         if name in current:

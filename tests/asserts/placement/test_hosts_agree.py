@@ -134,6 +134,17 @@ def scaled(factor):
     return lambda x: x * factor
 
 
+@jax.tree_util.register_pytree_node_class
+class Labelled:
+    def __init__(self, label):
+        self.label = label
+
+    def tree_flatten(self):
+        return [1], self.label
+
+    tree_unflatten = classmethod(lambda cls, label, _: cls(label))
+
+
 def cyclic(value):
     space = argparse.Namespace(value=value)
     space.itself = space
@@ -164,6 +175,7 @@ def cyclic(value):
         (lambda i: P(["a", "b"][i]), None),
         (lambda i: jax.tree_util.Partial(scaled(i)), None),
         (lambda i: Config(folder=pathlib.Path(str(i))), None),
+        (lambda i: Labelled([None, "a"][i]), ".<static>"),
         (cyclic, ".value"),
     ],
 )
@@ -190,6 +202,9 @@ def test_unreadable_leaves(line, put):
     spec = {"in_specs": P("d"), "out_specs": P(), "check_vma": False}
     torn = jax.jit(jax.shard_map(lambda x: x, mesh=line, **spec))(np.arange(4.0))
     tree = [gone, torn, jax.ShapeDtypeStruct((), "f")]
+    traced = []
+    jax.eval_shape(lambda x: traced.extend(Summary(x).unreadable), 1.0)
+    assert "is traced" in traced[0][-1]
     problems = [problem for *_, problem in Summary(tree).unreadable]
     assert [text[:13] for text in problems] == [
         "was deleted, ",
