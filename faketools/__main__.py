@@ -79,9 +79,9 @@ def main() -> None:
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     finally:
-        if report := fakes.report():
-            print(report, flush=True)
         fakes.stop()
+        if report := fakes.report():
+            print(report)
 
 
 if __name__ == "__main__":
