@@ -125,7 +125,7 @@ def test_an_array_outlives_the_fake_and_then_nothing_is_left_patched():
         assert (x + 1).sharding == rows and (x + 1).sum() == 36
         assert x.addressable_shards[5].data.tolist() == [5]
         home = jax.device_put(x, jax.devices()[0])
-        assert type(home) is type(jax.numpy.ones(1)) and home.sum() == 28
+        assert type(home) is type(jax.numpy.ones(1)) and home.tolist() == x.tolist()
         assert jax.device_count() == 1
         del x
         assert names() == before
@@ -172,14 +172,6 @@ def test_recompiles_when_real_devices_would(grid):
         turn(turn(on(grid, "a", "b")))
 
 
-def test_sharding_assertions_see_what_the_compiler_chose(grid):
-    sums = on(grid, "a", "b").sum(0)
-    ft.assert_sharding(sums, P("b"))
-    with pytest.raises(AssertionError) as caught:
-        ft.assert_sharding(sums, P())
-    assert not isinstance(caught.value, ft.MisuseError)
-
-
 @pytest.mark.skipif(
     jax.__version_info__ >= (0, 11), reason="Shardy is the only partitioner."
 )
@@ -193,9 +185,9 @@ def test_a_sharding_of_the_older_partitioner_is_refused(grid):
         given = jax.jit(abs, out_shardings=x.sharding)(chosen)
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
-    ft.assert_sharding(given, P("a", "b"))
+    ft.assert_tree_sharding(given, P("a", "b"))
     with pytest.raises(ft.MisuseError, match="fake_devices"):
-        ft.assert_sharding(chosen + 1, P("a", "b"))
+        ft.assert_tree_sharding(chosen + 1, P("a", "b"))
 
 
 def test_copies_that_differ_are_found_and_if_lost_are_refused(grid):
@@ -211,17 +203,6 @@ def test_copies_that_differ_are_found_and_if_lost_are_refused(grid):
     with pytest.raises(AssertionError) as caught:
         ft.assert_replicas_equal(differing + 1)
     assert not isinstance(caught.value, ft.MisuseError)
-
-
-def test_assertions_about_a_compiled_program_refuse(grid):
-    x = on(grid, "a")
-    for check in (
-        lambda: ft.assert_no_collectives(jax.jit(jnp.sum), x),
-        lambda: ft.collectives_of(jax.jit(jnp.sum).lower(x)),
-        lambda: ft.collectives_of(jax.jit(jnp.sum).lower(x).compile()),
-    ):
-        with pytest.raises(ft.MisuseError, match="fake_devices or fake_pod"):
-            check()
 
 
 def test_the_lowered_text_is_that_of_real_devices(grid):

@@ -99,6 +99,7 @@ def one_device():
         [jax.device_put(put("a"), other), jnp.zeros(2, device=other), by_default],
         [by_default[0] + 1, by_default[1] + put("a"), np.from_dlpack(x)],
         jax.device_put(x, other, may_alias=False),
+        jax.device_put(put("a", mesh=grid(EXPLICIT, EXPLICIT)), first),
     )
 
 
@@ -114,7 +115,7 @@ def conversions():
             [1, 2, 3, 4][scalar],
             len(x),
         ],
-        [str(x), x.tobytes(), list(x)[2], list(put())[2], jax.device_get(x)],
+        [str(x), x.tobytes(), list(x)[2], list(put())[2], jax.device_get([x, scalar])],
         [copy.deepcopy(x), pickle.loads(pickle.dumps(x)), jnp.array(x), jnp.asarray(x)],
         [jnp.zeros_like(x), x.astype(int), x[2:4], x.at[0].set(1), VALUE + x, -x],
         [
@@ -160,7 +161,13 @@ def differing_copies_last_between_programs():
     twice = jax.jit(lambda x: x * 2)
     x = jax.jit(unchecked)(put("a"))
     return (
-        [x, unchecked(put("a")), gathered(x), copies_that_differ()],
+        [
+            x,
+            jax.device_put(x, may_alias=False),
+            unchecked(put("a")),
+            gathered(x),
+            copies_that_differ(),
+        ],
         [twice(put(value=VALUE[0])), twice(x), twice(x), twice(put(value=VALUE[0]))],
         [twice(copies_that_differ()), jax.jit(unchecked)(put("a", value=VALUE * 0))],
     )

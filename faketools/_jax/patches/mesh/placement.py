@@ -17,6 +17,7 @@ from faketools._jax.patches.mesh.array import (
     buffer_of,
     from_host,
     mark_unknown,
+    mesh_array_in,
     unknown_about,
 )
 from faketools._jax.patches.mesh.devices import (
@@ -26,13 +27,10 @@ from faketools._jax.patches.mesh.devices import (
 )
 from faketools._jax.patches.patch import patched_item, wrapped
 from faketools._jax.private import private
+from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
 
 _PXLA = "interpreters.pxla"
-
-
-def _copy_semantics() -> Any:
-    return private("lib", "xla_client").ArrayCopySemantics
 
 
 def _shard_args(
@@ -84,29 +82,21 @@ def _token_handler(
 
 
 def _device_put(
-    original: Callable[..., Any], x: Any, aval: Any, device: Any, copy: object
+    original: Callable[..., object], x: object, aval: Aval, device: object, copy: object
 ) -> object:
-    unknown = unknown_about(x)
-    from_stand_ins = on_stand_ins(getattr(x, "sharding", None))
     target = device
     if isinstance(device, jax.Device):
         target = make_single_device_sharding(device)
-    if not (from_stand_ins or on_stand_ins(target) or type(_default()) is StandIn):
+    if not (
+        on_stand_ins(getattr(x, "sharding", None))
+        or on_stand_ins(target)
+        or type(jax.config.jax_default_device) is StandIn
+    ):
         return original(x, aval, device, copy)
     result = original(x, aval, target, copy)
-    if result is x or not isinstance(result, private("dispatch", "_DeferredShardArg")):
-        return result
-    if isinstance(x, jax.Array) and result.s != x.sharding:
-        # Other devices get their own memory, which outlives a donation of this one.
-        copy = _copy_semantics().ALWAYS_COPY
-    [buffer] = private(_PXLA, "shard_args")([result.s], [None], [copy], [result.x])
-    array = result.result_handler(buffer)
-    mark_unknown(array, unknown if device is None else unknown - {Aspect.SHARDING})
-    return array
-
-
-def _default() -> object:
-    return jax.config.jax_default_device
+    if isinstance(result, private("dispatch", "_DeferredShardArg")):
+        return _carry_out(result, keeps_sharding=device is None)
+    return result
 
 
 def _reorder(
@@ -116,7 +106,26 @@ def _reorder(
     if not on_stand_ins(sharding):
         return original(x, sharding, copy)
     aval = private("dispatch", "update_dp_aval")(jax.typeof(x), sharding)
-    return private("dispatch", "_DeferredShardArg")(x, sharding, aval, True, copy)
+    move = private("dispatch", "_DeferredShardArg")(x, sharding, aval, True, copy)
+    with jax.transfer_guard_device_to_device("allow"):  # Real devices run a program.
+        return _carry_out(move, keeps_sharding=False)
+
+
+def _carry_out(move: Any, *, keeps_sharding: bool) -> object:
+    """Makes a transfer that JAX has planned, and passes on what is unknown."""
+    source, copy = move.x, move.copy_semantics
+    stays = getattr(source, "sharding", None) == move.s
+    if isinstance(source, jax.Array) and not stays:
+        # Other devices get their own memory, which outlives a donation of this one.
+        copy = type(copy).ALWAYS_COPY
+    [buffer] = private(_PXLA, "shard_args")([move.s], [None], [copy], [source])
+    result = move.result_handler(buffer)
+    unknown = unknown_about(source, spread_kept=stays)
+    mark_unknown(result, unknown if keeps_sharding else unknown - {Aspect.SHARDING})
+    before, after = mesh_array_in(source), mesh_array_in(result)
+    if stays and before is not None and after is not None and before.label.spread_axes:
+        after.spread_over(before.label.spread_axes, before.by_device)
+    return result
 
 
 def _batched_device_put(
@@ -253,6 +262,10 @@ def placement_on_stand_ins() -> Iterator[None]:
             (private("lib", "xla_client"), "batched_block_until_ready", _for_buffers),
         ):
             stack.enter_context(wrapped(owner, name, wrapper))
+        if hasattr(jaxlib := private("lib", "_jax"), "batched_copy_to_host_async"):
+            stack.enter_context(
+                wrapped(jaxlib, "batched_copy_to_host_async", _for_buffers)
+            )
         for kind, handler in (
             (jax.core.ShapedArray, _result_handler),
             (token, _token_handler),
