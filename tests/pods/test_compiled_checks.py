@@ -110,7 +110,7 @@ def test_kernels(mesh, remote):
         kernel,
         jax.ShapeDtypeStruct((8, 128), "f"),
         scratch_shapes=[pltpu.SemaphoreType.DMA] * 2,
-        metadata={"note": "spans lines"},
+        metadata={"note": "XLA prints this on a line of its own"},
     )
     program = mapped(mesh, call).lower(zeros(mesh, (16, 128), "d", dtype="f"))
     if remote:
@@ -162,16 +162,14 @@ def test_recompiles_and_host_syncs(mesh):
     x, _ = step(x)
     with ft.assert_max_compiles(0), ft.assert_no_host_sync():
         x, loss = step(x)
-    with pytest.raises(AssertionError, match="P..d.. on mesh.* -> P..m.. on"):
-        with ft.assert_max_compiles(0):
-            step(other)
-    with pytest.raises(AssertionError, match=r"checks.py:\d+  float\(\) of bf16"):
-        with ft.assert_no_host_sync():
-            float(loss)
+    with pytest.raises(AssertionError) as caught, ft.assert_max_compiles(0):
+        step(other)
+    assert "P('d') on mesh(d=2, m=4) -> P('m')" in str(caught.value)
     noisy = jax.jit(lambda a: jax.debug.print("{}", a) or a)
-    with pytest.raises(AssertionError, match="1 host callback"):
-        with ft.assert_no_host_sync():
-            noisy(loss)
+    with pytest.raises(AssertionError) as caught, ft.assert_no_host_sync():
+        float(noisy(loss))
+    assert "1 read of a device value and 1 host callback" in str(caught.value)
+    assert "float() of bf16[]" in str(caught.value)
 
 
 @on_both
@@ -179,7 +177,8 @@ def test_checks_that_need_no_compiler_and_those_that_need_a_runtime(mesh, failur
     x, gram = zeros(mesh, (128, 128), "d"), jax.jit(lambda a: a @ a.T)
     ft.assert_matmul_dtype(gram.lower(x), jnp.bfloat16)
     ft.assert_lowers_for(gram, x)
-    assert "schur" in failure(ft.assert_lowers_for, jax.scipy.linalg.schur, x)
+    square = np.eye(3, dtype="f")
+    assert "schur" in failure(ft.assert_lowers_for, jax.scipy.linalg.schur, square)
     with pytest.raises(ValueError, match="fake_devices"):
         ft.reload_executable(jax.jit(jnp.sin).lower(x).compile(), mesh)
     with pytest.raises(ValueError, match="fake_devices"):

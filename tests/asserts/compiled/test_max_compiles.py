@@ -52,6 +52,13 @@ def split(*spec):
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class Config:
+    before: str = "x" * 300
+    padding: str = ""
+    after: str = "y" * 300
+
+
 CHANGES = {
     "state['w']: shape changed: f32[4,4] -> f32[2,4]": lambda: (
         [{"w": X}],
@@ -71,6 +78,24 @@ CHANGES = {
     "static value in state (a field of State) changed: 'a' -> 'b'": lambda: (
         [State(X, "a")],
         [State(X, "b")],
+    ),
+    "static value n changed at .padding: 'zeros' -> 'circular'": lambda: (
+        [X, Config(padding="zeros")],
+        [X, Config(padding="circular")],
+    ),
+    "static value n changed at .keywords['axis']: 0 -> 1": lambda: (
+        [X, functools.partial(np.sum, axis=0)],
+        [X, functools.partial(np.sum, axis=1)],
+    ),
+    "static value n changed: two objects that differ only by identity: "
+    "partial(sum)": lambda: (
+        [X, functools.partial(np.sum, axis=0)],
+        [X, functools.partial(np.sum, axis=0)],
+    ),
+    "static value in state (a field of State) changed at .mode.padding: "
+    "'a' -> 'b'": lambda: (
+        [State(X, Config(padding="a"))],
+        [State(X, Config(padding="b"))],
     ),
     "state: tree structure changed: None -> an array": lambda: ([[X, None]], [[X, X]]),
     "state: sharding changed: P('d') on mesh(d=4) -> "

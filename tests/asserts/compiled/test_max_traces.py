@@ -39,6 +39,21 @@ def test_static_arguments_count():
     fn(3)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "change"),
+    [
+        (("x" * 300, 1, "y" * 300), ("x" * 300, 2, "y" * 300), r"option\[1\]  1 -> 2"),
+        (*(functools.partial(scale, factor=n) for n in (1, 2)), "'factor'.: 1 -> 2"),
+        (*(functools.partial(scale) for _ in range(2)), "differ only by identity"),
+    ],
+)
+def test_the_two_sides_never_read_the_same(first, second, change):
+    fn = jax.jit(ft.assert_max_traces(lambda option: 0, 1), static_argnums=0)
+    fn(first)
+    with pytest.raises(AssertionError, match=change):
+        fn(second)
+
+
 def test_function_made_anew():
     def step():
         jax.jit(ft.assert_max_traces(lambda x: x, 1, exception_type=KeyError))(1)
