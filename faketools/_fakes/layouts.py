@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from faketools._fakes.lifecycle import Fake
+from faketools._fakes.lifecycle import Fake, PlainFake
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.patches.layouts import auto_reversed, layouts_without_jit
 from faketools._jax.patches.tiles import tiles_as_labels
@@ -15,7 +14,7 @@ _AUTO_REVERSED: SharedPatch[None] = SharedPatch(lambda _: auto_reversed())
 _COMPILED_UNDER_THE_FAKE = Scope()
 
 
-def fake_layouts() -> Fake[Fake[Any]]:
+def fake_layouts() -> PlainFake:
     """Lets an accelerator's layout code run on a CPU, and its mistakes show.
 
     Tiled layouts are accepted for any shape. Arrays and executables report their
@@ -24,6 +23,17 @@ def fake_layouts() -> Fake[Fake[Any]]:
     `compiled.input_formats` fails here as it can on an accelerator.
 
     It reaches functions that were jitted before it was entered, and other threads.
+
+    Returns:
+        A `Fake`: a context manager and decorator, with `start()` and `stop()`.
+
+    Example:
+        >>> from jax.experimental.layout import Format, Layout
+        >>> x = jnp.ones((3, 5))
+        >>> tiled = Format(Layout((0, 1), tiling=((8, 128),)), x.sharding)
+        >>> with faketools.fake_layouts():
+        ...     jax.device_put(x, tiled).format.layout.tiling
+        ((8, 128),)
     """
     return Fake("fake_layouts()", _activate)
 

@@ -1,11 +1,10 @@
 """Reads and changes the layouts of arrays."""
 
-from typing import Any
-
 import jax
 from jax.experimental.layout import Format, Layout
 
 from faketools._jax.private import private
+from faketools._jax.types import Jaxpr
 
 
 def row_major(rank: int) -> Layout:
@@ -18,7 +17,7 @@ def is_plain(layout: Layout) -> bool:
     return not layout.tiling and order == row_major(len(order)).major_to_minor
 
 
-def stored_layout(array: Any) -> Layout | None:
+def stored_layout(array: object) -> Layout | None:
     """Returns the layout of an array or a `ShapeDtypeStruct`, if it has one.
 
     That of a key array has the axes of the keys' data too.
@@ -35,6 +34,6 @@ def laid_out(array: jax.Array, layout: Layout) -> jax.Array:
     return result
 
 
-def constrained_layouts(jaxpr: Any) -> tuple[Layout | None, ...]:
+def constrained_layouts(jaxpr: Jaxpr) -> tuple[Layout | None, ...]:
     """Returns, for each result that comes straight from a constraint, its layout."""
     return tuple(private("interpreters.pxla", "get_out_layouts_via_propagation")(jaxpr))

@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from faketools._jax.patches.patch import patched
 from faketools._jax.private import private
@@ -14,7 +16,12 @@ def before_compiling(hook: Callable[[str], None]) -> Iterator[None]:
     name = "_resolve_compilation_strategy"
     original = private("compiler", name)
 
-    def resolve(computation: Any, devices: Any, *args: Any, **kwargs: Any) -> Any:
+    def resolve(
+        computation: object,
+        devices: NDArray[np.object_],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         hook(devices.flat[0].platform)
         return original(computation, devices, *args, **kwargs)
 

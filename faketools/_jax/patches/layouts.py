@@ -1,17 +1,19 @@
 """Lets code that names layouts run with jit off, and decides `Layout.AUTO`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Format, Layout
+from jax.typing import ArrayLike
 
 from faketools._jax.compiled.layouts import constrained_layouts
 from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.patches.tiles import safe_on
 from faketools._jax.private import member, private
+from faketools._jax.types import Aval, Jaxpr
 
 
 @contextlib.contextmanager
@@ -25,8 +27,11 @@ def layouts_without_jit() -> Iterator[None]:
     real_constraint = member(primitive, "impl")
 
     def put(
-        real_put: Callable[..., Any], *arrays: Any, devices: Any, **rest: Any
-    ) -> Any:
+        real_put: Callable[..., object],
+        *arrays: object,
+        devices: Sequence[object],
+        **rest: object,
+    ) -> object:
         if not (
             jax.config.jax_disable_jit and any(isinstance(d, Format) for d in devices)
         ):
@@ -34,7 +39,7 @@ def layouts_without_jit() -> Iterator[None]:
         with jax.disable_jit(False):
             return real_put(*arrays, devices=tuple(map(_safe, devices)), **rest)
 
-    def constraint(x: Any, *, layout: Any) -> Any:
+    def constraint(x: ArrayLike, *, layout: Layout) -> object:
         if not jax.config.jax_disable_jit:
             return real_constraint(x, layout=layout)
         array = jnp.asarray(x)
@@ -58,7 +63,7 @@ def layouts_without_jit() -> Iterator[None]:
         yield
 
 
-def _safe(target: Any) -> Any:
+def _safe(target: object) -> object:
     if not isinstance(target, Format) or target.sharding is None:
         return target
     return Format(safe_on(target.sharding, target.layout), target.sharding)
@@ -72,7 +77,9 @@ def auto_reversed() -> Iterator[None]:
     """
     real_lower = private("interpreters.mlir", "lower_jaxpr_to_fun")
 
-    def lower(ctx: Any, name: str, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+    def lower(
+        ctx: object, name: str, jaxpr: Jaxpr, *args: object, **kwargs: Any
+    ) -> object:
         inputs, outputs = kwargs.get("arg_layouts"), kwargs.get("result_layouts")
         if inputs is not None and outputs is not None and kwargs.get("main_function"):
             # JAX 0.10 turns a constraint on a result into AUTO, for XLA to honour.
@@ -90,7 +97,7 @@ def auto_reversed() -> Iterator[None]:
         yield
 
 
-def _resolved(layout: Any, aval: Any, hint: Any) -> Any:
+def _resolved(layout: object, aval: Aval, hint: object) -> object:
     if (
         layout is not Layout.AUTO
         or not isinstance(aval, jax.core.ShapedArray)

@@ -8,13 +8,15 @@ not, so executables that are compiled here stay off it.
 """
 
 import contextlib
+import enum
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental.layout import Format, Layout
+from jax.sharding import Sharding
 
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.compiled.layouts import (
@@ -26,8 +28,10 @@ from faketools._jax.compiled.layouts import (
 )
 from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.private import member, private
+from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
 from faketools._util.shared_patch import SharedPatch
 
+_Layout = TypeVar("_Layout")
 _LABEL = "_faketools_tiled_layout"
 _COMBINE_AXES = -1  # XLA's `*` in a tile.
 
@@ -41,11 +45,11 @@ def shows_tiles_to_cpu(lowered: jax.stages.Lowered) -> bool:
     return ":T(" in text or "result_tilings" in text
 
 
-def safe_on(sharding: jax.sharding.Sharding, layout: Any) -> Any:
+def safe_on(sharding: Sharding, layout: _Layout) -> _Layout | Layout:
     """Returns `layout`, without its tiles if they would reach XLA's CPU backend."""
     if not _is_tiled(layout) or _PATCHES.settings():
         return layout
-    device: Any = next(iter(sharding.device_set))
+    device = next(iter(sharding.device_set))
     return _untiled(layout) if device.platform == "cpu" else layout
 
 
@@ -65,14 +69,14 @@ _PATCHES: SharedPatch[None] = SharedPatch(_patches)
 _COMPILED_WITH_LABELS = Scope()
 
 
-def _is_tiled(layout: Any) -> bool:
+def _is_tiled(layout: object) -> TypeGuard[Layout]:
     return isinstance(layout, Layout) and bool(layout.tiling)
 
 
-def _untiled(layout: Any) -> Any:
+def _untiled(layout: _Layout) -> _Layout | Layout:
     if not _is_tiled(layout):
         return layout
-    for tile in layout.tiling:
+    for tile in layout.tiling or ():
         sizes = list(map(operator.index, tile))
         if not sizes or any(size < 1 and size != _COMBINE_AXES for size in sizes):
             raise ValueError(
@@ -87,10 +91,12 @@ def _hidden_from_xla() -> Iterator[None]:
     real_convert = member(Layout, "_to_xla_layout")
     real_constraint = private("interpreters.mlir", "wrap_with_layout_op")
 
-    def convert(layout: Layout, dtype: Any) -> Any:
+    def convert(layout: Layout, dtype: object) -> object:
         return real_convert(_untiled(layout), dtype)
 
-    def constraint(ctx: Any, x: Any, aval_out: Any, layout: Layout, aval: Any) -> Any:
+    def constraint(
+        ctx: LoweringRuleContext, x: object, aval_out: Aval, layout: Layout, aval: Aval
+    ) -> object:
         return real_constraint(ctx, x, aval_out, _untiled(layout), aval)
 
     with (
@@ -106,8 +112,8 @@ def _reported_by_executables() -> Iterator[None]:
     unloaded = private("interpreters.pxla", "UnloadedMeshExecutable")
 
     def lower(
-        real_lower: Callable[..., Any], jaxpr: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        real_lower: Callable[..., Any], jaxpr: Jaxpr, *args: object, **kwargs: object
+    ) -> object:
         # JAX 0.10 turns a constraint on a result into AUTO, which forgets its tiles.
         lowering = real_lower(jaxpr, *args, **kwargs)
         outputs = list(lowering.compile_args["out_layouts"])
@@ -117,7 +123,12 @@ def _reported_by_executables() -> Iterator[None]:
         lowering.compile_args["out_layouts"] = tuple(outputs)
         return lowering
 
-    def layouts(executable: Any, inputs: Any, outputs: Any, *rest: Any) -> Any:
+    def layouts(
+        executable: object,
+        inputs: Sequence[object],
+        outputs: Sequence[object],
+        *rest: object,
+    ) -> list[list[object]]:
         untiled = (list(map(_untiled, side)) for side in (inputs, outputs))
         chosen = real_layouts(executable, *untiled, *rest)
         return [
@@ -125,7 +136,7 @@ def _reported_by_executables() -> Iterator[None]:
             for asked, given in zip((inputs, outputs), chosen, strict=True)
         ]
 
-    def load(real_load: Callable[..., Any], parts: Any) -> Any:
+    def load(real_load: Callable[..., Any], parts: object) -> object:
         executable = real_load(parts)
         executable.build_unsafe_call = lambda: _labelling_call(parts)
         return executable
@@ -138,7 +149,7 @@ def _reported_by_executables() -> Iterator[None]:
         yield
 
 
-def _labelling_call(parts: Any) -> Callable[..., Any]:
+def _labelling_call(parts: Any) -> Callable[..., object]:
     run = parts.build_unsafe_call()
     inputs = zip(parts.xla_in_layouts, parts.input_shardings, strict=True)
     wanted = dict(zip(sorted(parts.kept_var_idx), inputs, strict=False))
@@ -150,7 +161,7 @@ def _labelling_call(parts: Any) -> Callable[..., Any]:
         if ref is None
     ]
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         safe = (
             _readable(x, *wanted[i]) if i in wanted else x for i, x in enumerate(args)
         )
@@ -163,23 +174,23 @@ def _labelling_call(parts: Any) -> Callable[..., Any]:
     return call
 
 
-def _readable(x: Any, layout: Layout, sharding: Any) -> Any:
+def _readable(x: object, layout: Layout, sharding: Sharding) -> object:
     """JAX takes an uncommitted array to be row-major, and a CPU then misreads it."""
     if not _is_array(x) or x.committed:
         return x
-    own = x.format.layout
+    own = stored_layout(x)
     if own is None or is_plain(own) or (own, x.sharding) == (layout, sharding):
         return x
     return np.asarray(x)
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> TypeGuard[jax.Array]:
     return type(x) is private("lib", "xla_client").ArrayImpl
 
 
-def _label(array: Any, layout: Layout) -> None:
+def _label(array: object, layout: Layout) -> None:
     if _is_array(array):
-        for each in array, *array._arrays:
+        for each in array, *getattr(array, "_arrays"):  # noqa: B009
             vars(each)[_LABEL] = layout
 
 
@@ -189,14 +200,19 @@ def _reported_by_arrays() -> Iterator[None]:
     real_format = member(array_type, "format").fget
     real_init = member(array_type, "__init__")
 
-    def labelled_format(array: Any) -> Any:
+    def labelled_format(array: jax.Array) -> object:
         label = vars(array).get(_LABEL)
         if label is None or array.is_deleted():
             return real_format(array)
         return Format(label, array.sharding)
 
     def assemble(
-        array: Any, aval: Any, sharding: Any, arrays: Sequence[Any], *a: Any, **k: Any
+        array: jax.Array,
+        aval: Aval,
+        sharding: Sharding,
+        arrays: Sequence[jax.Array],
+        *a: object,
+        **k: object,
     ) -> None:
         real_init(array, aval, sharding, arrays, *a, **k)
         labels = {getattr(piece, _LABEL, None) for piece in arrays}
@@ -204,8 +220,13 @@ def _reported_by_arrays() -> Iterator[None]:
             _label(array, label)
 
     def put(
-        real_put: Callable[..., Any], x: Any, *, device: Any, copy: Any, **rest: Any
-    ) -> Any:
+        real_put: Callable[..., object],
+        x: jax.Array,
+        *,
+        device: Sharding | None,
+        copy: enum.Enum,
+        **rest: object,
+    ) -> object:
         layout = stored_layout(x) if _is_array(x) else None
         if layout and not is_plain(layout) and _makes_a_copy(x, device, copy):
             return _copy(x, layout, device)
@@ -219,14 +240,14 @@ def _reported_by_arrays() -> Iterator[None]:
         yield
 
 
-def _makes_a_copy(x: jax.Array, target: Any, semantics: Any) -> bool:
+def _makes_a_copy(x: jax.Array, target: object, semantics: enum.Enum) -> bool:
     if isinstance(target, Format) or not x.is_fully_addressable:
         return False
     stays = target is None or (x.committed and target == x.sharding)
     return not (stays and semantics.name == "REUSE_INPUT")
 
 
-def _copy(x: jax.Array, layout: Layout, target: Any) -> jax.Array:
+def _copy(x: jax.Array, layout: Layout, target: Sharding | None) -> jax.Array:
     """A direct copy loses the label and, on JAX 0.10, mixes up the elements."""
     copy: jax.Array = jax.device_put(laid_out(x, row_major(x.ndim)), target)
     # Pieces that are copied whole keep their layout; others are cut anew.
