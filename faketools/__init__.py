@@ -78,9 +78,7 @@ if TYPE_CHECKING:
         with_jittable_assertions as with_jittable_assertions,
     )
     from faketools._asserts.compiled.collectives import (
-        Collectives as Collectives,
         assert_collectives as assert_collectives,
-        collectives_of as collectives_of,
     )
     from faketools._asserts.compiled.donation import assert_donated as assert_donated
     from faketools._asserts.compiled.host_sync import (
@@ -211,6 +209,10 @@ if TYPE_CHECKING:
     )
     from faketools._hosts.run import run_on_hosts as run_on_hosts
     from faketools._pods.pod import Pod as Pod, PodProgram as PodProgram
+    from faketools._programs.collectives import (
+        Collectives as Collectives,
+        collectives_of as collectives_of,
+    )
     from faketools._programs.communication import Collective as Collective
     from faketools._programs.reload import reload_executable as reload_executable
     from faketools._replace_chex import replace_chex as replace_chex

@@ -13,8 +13,7 @@ from faketools._asserts.common.assertion import (
 )
 from faketools._programs import collectives, communication
 from faketools._programs.collectives import (
-    Collectives as Collectives,
-    collectives_of as collectives_of,
+    Collectives,
 )
 from faketools._util.sizes import parse_size
 from faketools._util.text import brief, bytes_text, listing, table
