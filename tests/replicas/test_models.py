@@ -227,3 +227,21 @@ def test_same_as_real(program, fake):
     ):
         assert dtype == real_dtype
         np.testing.assert_allclose(value, real_value, rtol=1e-4, atol=1e-5, strict=True)
+
+
+class Noise(nn.Module):
+    def __call__(self, carry, _):
+        return carry, jax.random.bits(self.make_rng("noise"))
+
+
+def test_linen_scan_draws_other_numbers_with_jit_off():
+    """docs/fidelity.md lists this. It is so under JAX's own `disable_jit` too."""
+
+    def draw():
+        model = nn.scan(Noise, split_rngs={"noise": True}, length=3)()
+        return model.apply({}, 0, None, rngs={"noise": jax.random.key(0)})[1].tolist()
+
+    with jax.disable_jit():
+        without_jit = draw()
+    assert faketools.fake_jit()(draw)() == faketools.lockstep()(draw)() == without_jit
+    assert draw() != without_jit

@@ -29,6 +29,16 @@ from faketools._util.prng_keys import is_key
 Position = Mapping[Hashable, int]
 
 
+def _row_major(
+    position: Position, axes: Sequence[Hashable], sizes: Mapping[Hashable, int]
+) -> int:
+    number = 0
+    for axis in axes:
+        # JAX also splits the residuals of an inner map over the outer map's axes.
+        number = number * sizes[axis] + position.get(axis, 0)
+    return number
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockLayout:
     """How one whole value is divided among the replicas of a `shard_map`.
@@ -74,17 +84,11 @@ class BlockLayout:
         return set(self.axes).difference(*self.splits, self.spec.unreduced)
 
     def start(self, position: Position) -> tuple[int, ...]:
-        """Returns where the block of a replica starts in the whole.
-
-        JAX splits the residuals of an inner map over the outer map's axes as well.
-        """
-        starts = []
-        for size, axes in zip(self.block_shape, self.splits, strict=True):
-            number = 0
-            for axis in axes:
-                number = number * self.grid.sizes[axis] + position.get(axis, 0)
-            starts.append(number * size)
-        return tuple(starts)
+        """Returns where the block of a replica starts in the whole."""
+        return tuple(
+            size * _row_major(position, axes, self.grid.sizes)
+            for size, axes in zip(self.block_shape, self.splits, strict=True)
+        )
 
     def groups(self, along: Collection[Hashable]) -> list[list[int]]:
         """Groups the numbers of the blocks whose replicas differ only `along` axes."""
@@ -148,13 +152,15 @@ def _concatenate(*blocks: jax.Array, layout: BlockLayout) -> jax.Array:
     return whole
 
 
-def _devices(layout: BlockLayout, mesh: Mesh) -> dict[jax.Device, tuple[int, Position]]:
+@functools.lru_cache(maxsize=16)
+def _devices(
+    mesh: Mesh, axes: tuple[Hashable, ...]
+) -> dict[jax.Device, tuple[int, Position]]:
     """Returns for each device the number of its block, and its coordinates."""
-    number_at = {tuple(p.values()): i for i, p in enumerate(layout.positions)}
     found = {}
     for index, device in np.ndenumerate(mesh.devices):
         position = dict(zip(mesh.axis_names, index, strict=True))
-        found[device] = number_at[tuple(position[a] for a in layout.axes)], position
+        found[device] = _row_major(position, axes, mesh.shape), position
     return found
 
 
@@ -169,7 +175,7 @@ def _split(whole: jax.Array, *, layout: BlockLayout) -> list[jax.Array]:
         )
     auto_axes = placement.AutoAxes.left_by(mesh, layout.axes)
     target = auto_axes.part_of(placement.known_sharding(whole), layout.block_shape)
-    devices, blocks = _devices(layout, mesh), {}
+    devices, blocks = _devices(mesh, layout.axes), {}
     spread = shards.resharded(whole, NamedSharding(mesh, layout.spec))
     for shard in spread.addressable_shards:
         if (number := devices[shard.device][0]) not in blocks:
@@ -208,7 +214,7 @@ def _join(*blocks: jax.Array, layout: BlockLayout) -> jax.Array:
     indices = where.devices_indices_map(layout.whole.shape)
     plain = [placement.for_replicas(jnp.asarray(block)) for block in blocks]
     pieces = {}
-    for device, (number, position) in _devices(layout, mesh).items():
+    for device, (number, position) in _devices(mesh, layout.axes).items():
         piece = plain[number]
         if piece.shape != shape:  # Axes that are not manual split it further.
             pairs = zip(indices[device], layout.start(position), strict=True)

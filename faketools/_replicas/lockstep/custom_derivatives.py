@@ -72,7 +72,8 @@ def with_rule(
         )
         needs_all = sums or traced_calls.communicates(rules, grid)
         closes_over = any(isinstance(x, jax.core.Tracer) for x in (*captured, *also))
-        if needs_all or closes_over:
+        has_map = any(e.primitive.name == "shard_map" for e in jaxprs.equations(rules))
+        if needs_all or closes_over or has_map:
             results = traced_calls.run(
                 trace, name, jaxpr, [*captured, *args], rules, needs_all=needs_all
             )

@@ -197,6 +197,31 @@ def test_transformation_between_two_maps(between):
     faketools.assert_trees_all_close(got, 2 * X.sum(1, keepdims=True).repeat(2, 1))
 
 
+def test_map_in_a_backward_rule():
+    specs = {"in_specs": P(None, "b"), "out_specs": P(None, "b"), "axis_names": {"b"}}
+    inner = jax.shard_map(lambda g: g * lax.psum(g, "b"), **specs, check_vma=False)
+    outer = jax.shard_map(
+        with_backward(lambda x, g: inner(g)),
+        in_specs=P("a"),
+        out_specs=P("a"),
+        axis_names={"a"},
+        check_vma=False,
+    )
+    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))):
+        same_as_real(lambda: gradient(outer))
+
+
+def test_map_that_takes_a_token_is_traced():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+    f = jax.shard_map(
+        lambda token, x: lax.psum(x, "d"),
+        mesh=mesh,
+        in_specs=(P(), P("d")),
+        out_specs=P(),
+    )
+    same_as_real(lambda: f(lax.create_token(), X))
+
+
 def test_vmap_of_grad_over_a_mesh_axis():
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
     body = lambda v: jnp.sin(v) * lax.psum(v, "b")
