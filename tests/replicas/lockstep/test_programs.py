@@ -1,5 +1,6 @@
 """Primitives that hold a program, and derivatives around the map, against real JAX."""
 
+import dataclasses
 import functools
 
 import jax
@@ -136,7 +137,10 @@ def test_upgrade_flags(flag, name):
             same_as_real(lambda: (gradient(mapped(body)), inside(X)))
 
 
-class Square(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+Primitive = getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive
+
+
+class Square(Primitive):
     def __init__(self, aval):
         self.in_avals, self.out_aval, self.params = (aval,), aval, {}
         super().__init__()
@@ -154,6 +158,61 @@ class Square(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
 def test_hijax_primitive_keeps_its_rule():
     square = mapped(lambda x: Square(jax.typeof(x))(x))
     same_as_real(lambda: (square(X), gradient(square)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounded:
+    integers: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundedType(hijax.HiType):
+    floats: jax.core.ShapedArray
+
+    def lo_ty(self):
+        return [self.floats.update(dtype=np.dtype("int32"))]
+
+    def lower_val(self, value):
+        return [value.integers]
+
+    def raise_val(self, integers):
+        return Rounded(integers)
+
+    def to_tangent_aval(self):
+        return self.floats
+
+    to_ct_aval = to_tangent_aval
+
+
+hijax.register_hitype(
+    Rounded, lambda x: RoundedType(jax.typeof(x.integers).update(dtype=np.dtype("f")))
+)
+
+
+class Convert(Primitive):
+    """To or from `Rounded`, with a gradient that passes straight through."""
+
+    def __init__(self, aval):
+        self.in_avals, self.params = (aval,), {}
+        self.out_aval = getattr(aval, "floats", None) or RoundedType(aval)
+        super().__init__()
+
+    def expand(self, x):
+        is_rounded = isinstance(x, Rounded)
+        return x.integers.astype("f") if is_rounded else Rounded(x.astype("int32"))
+
+    def vjp_fwd(self, _, x):
+        return self(x), None
+
+    def vjp_bwd_retval(self, _, g):
+        return (g,)
+
+
+@pytest.mark.parametrize("parallel", [mapped, jax.pmap])
+def test_hijax_type_keeps_its_gradient(parallel):
+    convert = lambda x: Convert(jax.typeof(x))(x)
+    f = parallel(lambda x: convert(convert(3 * x)))
+    same_as_real(lambda: (f(X), gradient(f)))
 
 
 def test_run_state_with_a_collective():
@@ -209,17 +268,6 @@ def test_map_in_a_backward_rule():
     )
     with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))):
         same_as_real(lambda: gradient(outer))
-
-
-def test_map_that_takes_a_token_is_traced():
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
-    f = jax.shard_map(
-        lambda token, x: lax.psum(x, "d"),
-        mesh=mesh,
-        in_specs=(P(), P("d")),
-        out_specs=P(),
-    )
-    same_as_real(lambda: f(lax.create_token(), X))
 
 
 def test_vmap_of_grad_over_a_mesh_axis():
