@@ -55,6 +55,7 @@ def test_a_size_that_differs():
     assert "launch_reports" not in error.remote_traceback
 
 
+@pytest.mark.slow
 def test_all_is_well_until_an_order_differs(tmp_path):
     def step(x):
         for name in ["sin", "cos"][:: -1 if jax.process_index() else 1]:

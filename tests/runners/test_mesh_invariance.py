@@ -135,6 +135,7 @@ def test_the_meshes_that_fn_gets(four_devices, given, names):
     assert seen == [(1, 1, 1), (2, 4, 8), (8, 1, 8)]
 
 
+@pytest.mark.slow
 def test_models_as_results(failure):
     nnx, eqx = pytest.importorskip("flax.nnx"), pytest.importorskip("equinox")
 
