@@ -11,6 +11,7 @@ from jax.tree_util import KeyPath
 
 from faketools._asserts.common.leaves import is_structure
 from faketools._asserts.placement.readable import DELETED, why_unreadable
+from faketools._asserts.placement.sharding_text import devices_of
 from faketools._jax import meshes
 from faketools._jax.arrays import from_host
 from faketools._jax.compiled.jit_arguments import UNNAMED_PMAP_AXIS
@@ -180,19 +181,21 @@ def _is_array(leaf: object) -> bool:
 def _stacked_on_devices(
     array: jax.Array, count: int, sharding: jax.NamedSharding | None
 ) -> jax.Array:
-    if sharding is not None:
-        array = jax.device_put(array, sharding.update(spec=jax.P()))
-    stack = jax.jit(jax.lax.broadcast, static_argnums=1, out_shardings=sharding)
+    shape = (count, *array.shape)
     with meshes.no_mesh():
-        return cast(jax.Array, stack(array, (count,)))
+        if sharding is None:
+            return jnp.broadcast_to(array, shape)
+        piece = array[None]
+        pieces = [jax.device_put(piece, device) for device in devices_of(sharding)]
+        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
 
 def _first_replica(array: jax.Array) -> jax.Array:
-    if why_unknown(array, Aspect.VALUES):
-        with meshes.no_mesh():
-            return array[0]
     shard = min(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     holder = shard.data if shard.data.shape[1:] == array.shape[1:] else array
+    if why_unknown(array, Aspect.VALUES):
+        with meshes.no_mesh():
+            return holder[0]
     value = np.array(np.asarray(holder)[0])
     return from_host([value], value.shape, weak_type=array.weak_type)
 

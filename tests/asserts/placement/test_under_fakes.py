@@ -63,6 +63,7 @@ def test_on_a_pod(put, failure):
         state = ft.replicate({"w": np.ones(2, "f")})
         assert ft.unreplicate(state)["w"].shape == (2,)
         assert ft.replicate(ft.unreplicate(state), 3)["w"].shape == (3, 2)
+        assert ft.replicate(ft.unreplicate(state))["w"].sharding == state["w"].sharding
         summed = lambda mesh: put(mesh, P("d")).sum()
         ft.assert_mesh_invariant(summed, [{"d": 4}])
         text = failure(
