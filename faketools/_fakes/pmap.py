@@ -37,7 +37,9 @@ PMAP_MODE: SharedPatch[Mode] = SharedPatch(_take_over)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _VmapMode:
+class _StackedMode:
+    """Runs pmap on the stacked engine, compiled or one primitive at a time."""
+
     jit_result: bool
     fake_parallel_axis: bool
     gives_concrete_values = False
@@ -48,7 +50,7 @@ class _VmapMode:
 
 
 # Every call hashes its mode, which is quickest by identity.
-_vmap_mode = functools.cache(_VmapMode)
+_stacked_mode = functools.cache(_StackedMode)
 
 
 def fake_pmap(
@@ -70,6 +72,17 @@ def fake_pmap(
         ignore_axis_index_groups: Not needed, and warns: groups are always computed.
         fake_parallel_axis: Run one replica on arguments that have no mapped axis,
             and return results without one.
+
+    Returns:
+        The fake, to use as a context manager or decorator, or to start and stop.
+
+    Raises:
+        TypeError: If an argument is not a boolean.
+
+    Example:
+        >>> with faketools.fake_pmap():
+        ...     print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jnp.arange(4)))
+        [6 6 6 6]
     """
     check_booleans(
         "fake_pmap",
@@ -86,14 +99,34 @@ def fake_pmap(
             "axis_index_groups as real pmap does. Remove the argument.",
             stacklevel=2,
         )
-    mode = _vmap_mode(bool(jit_result), bool(fake_parallel_axis))
+    mode = _stacked_mode(bool(jit_result), bool(fake_parallel_axis))
     return Fake("fake_pmap()", lambda: PMAP_MODE.on(mode))
 
 
 def fake_pmap_and_jit(
     enable_pmap_patching: bool = True, enable_jit_patching: bool = True
 ) -> Fake[Fake[Any]]:
-    """`fake_pmap` and `fake_jit` together. A part that is switched off does nothing."""
+    """Starts `fake_pmap` and `fake_jit` together, so that nothing is compiled whole.
+
+    The body of a pmap runs on every call, and printing a value shows each replica's.
+
+    Args:
+        enable_pmap_patching: If false, pmap stays real.
+        enable_jit_patching: If false, jit stays real.
+
+    Returns:
+        The fake, to use as a context manager or decorator, or to start and stop.
+
+    Raises:
+        TypeError: If an argument is not a boolean.
+
+    Example:
+        >>> with faketools.fake_pmap_and_jit():
+        ...     _ = jax.pmap(lambda x: print(x + 1))(jnp.arange(2))
+        i32[] on 2 replicas:
+          replica 0: 1
+          replica 1: 2
+    """
     check_booleans(
         "fake_pmap_and_jit",
         enable_pmap_patching=enable_pmap_patching,

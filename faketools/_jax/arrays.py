@@ -1,7 +1,6 @@
 """Makes arrays from host values without compiling, and keeps their weak type."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,12 +13,12 @@ from faketools._util.prng_keys import is_key
 
 
 def from_host(
-    pieces: Sequence[NDArray[Any]],
+    pieces: Sequence[NDArray[np.generic]],
     shape: tuple[int, ...],
     *,
     weak_type: bool,
     sharding: jax.NamedSharding | None = None,
-) -> Any:
+) -> jax.Array:
     """Puts one piece on each device of `sharding`; the array may share their memory.
 
     With no sharding, the only piece becomes uncommitted, on the default device.
@@ -34,9 +33,9 @@ def from_host(
     return put(aval, sharding, pieces, list(sharding.mesh.devices.flat))
 
 
-def committed_positions(values: Sequence[Any]) -> list[int]:
+def committed_positions(values: Sequence[object]) -> list[int]:
     """Says which values are arrays committed to devices. It is on a hot path."""
-    plain: Any = concrete_array_type()
+    plain = concrete_array_type()
     return [
         i
         for i, value in enumerate(values)
@@ -57,7 +56,7 @@ def is_split_in_order(array: jax.Array, axis: int, count: int) -> bool:
     return bool(private("op_shardings", "are_hlo_shardings_equal")(*both))
 
 
-def uncommitted_copy(array: Any) -> Any:
+def uncommitted_copy(array: jax.Array) -> jax.Array:
     """Gathers `array` on the default device, where it combines with any other."""
     if is_key(array):
         data = uncommitted_copy(jax.random.key_data(array))

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 
@@ -15,10 +15,13 @@ from faketools._jax.types import (
     Aval,
     Equation,
     Jaxpr as Jaxpr,
+    Primitive,
+    SourceInfo,
     Trace,
 )
 
 Flags = Sequence[bool]
+_Operand = TypeVar("_Operand")
 Atom = core.Var | core.Literal
 
 
@@ -37,7 +40,7 @@ def _partial_eval(name: str) -> Any:
     return private("interpreters.partial_eval", name)
 
 
-def _closed_type() -> Any:
+def _closed_type() -> type[Jaxpr]:
     return getattr(core, "ClosedJaxpr", core.Jaxpr)
 
 
@@ -46,8 +49,10 @@ def closed(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def trace(
-    function: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Any = None
-) -> tuple[Jaxpr, list[Any]]:
+    function: Callable[..., Sequence[object]],
+    avals: Sequence[Aval],
+    like: object = None,
+) -> tuple[Jaxpr, list[jax.Array]]:
     """Returns a jaxpr that takes what `function` closed over first, and those values.
 
     `like` is the function that error messages should name.
@@ -62,18 +67,20 @@ def trace(
     return closed(_partial_eval("convert_constvars_jaxpr")(jaxpr)), list(captured)
 
 
-def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, *args: object) -> list[jax.Array]:
     return list(jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args))
 
 
-def bind(primitive: Any, params: dict[str, Any], *args: Any) -> list[Any]:
+def bind(
+    primitive: Primitive, params: Mapping[str, object], *args: object
+) -> list[jax.Array]:
     """Applies a primitive, given the parameters of an equation, and lists results."""
     result = primitive.bind(*args, **primitive.get_bind_params(dict(params)))
     return list(result) if primitive.multiple_results else [result]
 
 
 @functools.cache
-def primitives_of_jax() -> frozenset[Any]:
+def primitives_of_jax() -> frozenset[Primitive]:
     """Returns JAX's core primitives, as opposed to those that libraries define."""
     return frozenset(
         value
@@ -84,18 +91,18 @@ def primitives_of_jax() -> frozenset[Any]:
     )
 
 
-def inner_jaxprs(params: dict[str, Any]) -> list[Jaxpr]:
+def inner_jaxprs(params: Mapping[str, object]) -> list[Jaxpr]:
     return [closed(jaxpr) for jaxpr in _inner(params)]
 
 
-def _inner(params: dict[str, Any]) -> Iterator[Any]:
+def _inner(params: Mapping[str, object]) -> Iterator[Jaxpr]:
     for param in params.values():
         for value in param if isinstance(param, tuple) else (param,):
             if isinstance(value, core.Jaxpr | _closed_type()):
                 yield value
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     """Yields the equations at every depth. An inner jaxpr is visited once."""
     pending, seen = [jaxpr], set()
     while pending:
@@ -124,14 +131,18 @@ def needed_for(
     return closed(part), list(inputs)
 
 
-def split_while_operands(params: Any, args: list[Any]) -> tuple[list[Any], ...]:
+def split_while_operands(
+    params: Mapping[str, Any], args: list[_Operand]
+) -> tuple[list[_Operand], ...]:
     """Returns the constants of the test, those of the body, and the first state."""
     body_start = params["cond_nconsts"]
     state_start = body_start + params["body_nconsts"]
     return args[:body_start], args[body_start:state_start], args[state_start:]
 
 
-def split_scan_operands(params: Any, args: list[Any]) -> tuple[list[Any], ...]:
+def split_scan_operands(
+    params: Mapping[str, Any], args: list[_Operand]
+) -> tuple[list[_Operand], ...]:
     """Returns the constants, the first carry and the scanned operands."""
     if "num_carry" in params:
         start, count = params["num_consts"], params["num_carry"]
@@ -141,7 +152,7 @@ def split_scan_operands(params: Any, args: list[Any]) -> tuple[list[Any], ...]:
 
 
 @contextlib.contextmanager
-def context_of(equation: Any) -> Iterator[None]:
+def context_of(equation: Equation) -> Iterator[None]:
     """The settings and source location under which `equation` was traced."""
     source = equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
@@ -152,7 +163,7 @@ def context_of(equation: Any) -> Iterator[None]:
         yield
 
 
-def source_line(source_info: Any = None) -> str:
+def source_line(source_info: SourceInfo | None = None) -> str:
     """Returns "file:line in function" for an equation's source, or for the caller."""
     traceback = (source_info or source_info_util.current()).traceback
     frame = private("source_info_util", "user_frame")(traceback)
@@ -161,32 +172,32 @@ def source_line(source_info: Any = None) -> str:
     return f"{frame.file_name}:{frame.start_line} in {frame.function_name}"
 
 
-def effects_outside(jaxpr: Jaxpr, names: Iterable[Hashable]) -> set[Any]:
+def effects_outside(jaxpr: Jaxpr, names: Iterable[Hashable]) -> set[object]:
     """Returns the effects that show outside a map of `jaxpr` over the named axes."""
     effects = private("core", "filter_named_axis_effects")(jaxpr.effects, list(names))
     return {effect for effect in effects if not _is_internal(effect)}
 
 
-def has_side_effects(effects: Any) -> bool:
+def has_side_effects(effects: Iterable[object]) -> bool:
     named_axis = private("core", "NamedAxisEffect")
     return any(not isinstance(effect, named_axis) for effect in effects)
 
 
-def single_device_effects(effects: Any) -> list[Any]:
+def single_device_effects(effects: Iterable[object]) -> list[object]:
     """Returns the effects that JAX refuses in a program for several devices."""
     ordered = private("effects", "ordered_effects").filter_in(effects)
     return list(private("effects", "shardable_ordered_effects").filter_not_in(ordered))
 
 
-def is_ref(aval: Any) -> bool:
+def is_ref(aval: object) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
-def is_token(aval: Any) -> bool:
+def is_token(aval: object) -> bool:
     return isinstance(aval, private("core", "AbstractToken"))
 
 
-def folds_constants(args: Sequence[Any]) -> bool:
+def folds_constants(args: Sequence[object]) -> bool:
     """Whether `jax.ensure_compile_time_eval` asks to compute on `args` at once."""
     return bool(private("config", "eager_constant_folding").value) and not any(
         isinstance(arg, jax.core.Tracer) for arg in args
@@ -265,20 +276,22 @@ def split(jaxpr: Jaxpr, late: Flags, force: Flags) -> tuple[Jaxpr, Jaxpr, list[b
     return early_part, late_part, list(late_outputs)
 
 
-def transpose(jaxpr: Jaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+def transpose(
+    jaxpr: Jaxpr, args: Sequence[object], cotangents: Sequence[object]
+) -> list[jax.Array]:
     """Returns a cotangent for each input; the linear ones are `UndefinedPrimal`s."""
     backward_pass = private("interpreters.ad", "backward_pass")
-    return backward_pass(jaxpr.jaxpr, False, jaxpr.consts, list(args), list(cotangents))
+    return list(backward_pass(jaxpr.jaxpr, False, jaxpr.consts, [*args], [*cotangents]))
 
 
-def batch(jaxpr: Jaxpr, axis: Any, batched: Flags) -> tuple[Jaxpr, list[bool]]:
+def batch(jaxpr: Jaxpr, axis: object, batched: Flags) -> tuple[Jaxpr, list[bool]]:
     """Maps over the leading dimension, and says which outputs have gained one."""
     batch_jaxpr = private("interpreters.batching", "batch_jaxpr")
     result, out = batch_jaxpr(jaxpr, axis, batched, False)
     return result, list(out)
 
 
-def forget_output_types(functions: Iterable[Any]) -> None:
+def forget_output_types(functions: Iterable[object]) -> None:
     """Lets the functions of a custom derivative's call be run a second time."""
     for function in functions:
         for store in getattr(function, "stores", ()):
@@ -286,9 +299,9 @@ def forget_output_types(functions: Iterable[Any]) -> None:
                 store.reset()
 
 
-def keep_one_output_type(functions: Sequence[Any]) -> None:
+def keep_one_output_type(functions: Sequence[object]) -> None:
     """JAX expects either the function or its rule to have run, but not both."""
-    for store in functions[1].stores:
+    for store in getattr(functions[1], "stores", ()):
         with contextlib.suppress(private("linear_util", "StoreException")):
             if store is not None and store.val:
                 forget_output_types(functions[:1])

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType
 from faketools._jax.arrays import uncommitted_copy
 from faketools._jax.private import private, private_module
 from faketools._jax.tracing import outside_traces
-from faketools._jax.types import Equation
+from faketools._jax.types import Aval, Equation
 
 _Result = TypeVar("_Result")
 
@@ -42,7 +42,7 @@ CASTS = frozenset(
 
 
 @functools.lru_cache(maxsize=256)
-def pmap_mesh(axis_name: Any, size: int) -> AbstractMesh:
+def pmap_mesh(axis_name: Hashable, size: int) -> AbstractMesh:
     return AbstractMesh((size,), (axis_name,), (AxisType.Manual,))
 
 
@@ -97,7 +97,7 @@ class Outside:
         self.trace, self._axes = self._context.trace, self._context.axis_env
 
     def call(
-        self, function: Callable[..., _Result], *args: Any, **kwargs: Any
+        self, function: Callable[..., _Result], *args: object, **kwargs: object
     ) -> _Result:
         """Computes on one device, as if the map had not been entered.
 
@@ -115,14 +115,16 @@ class Outside:
             context.set_axis_env(axes)
 
 
-def retyped(aval: Any, shape: tuple[int, ...], mesh: AbstractMesh | None = None) -> Any:
+def retyped(
+    aval: jax.core.ShapedArray, shape: tuple[int, ...], mesh: AbstractMesh | None = None
+) -> jax.core.ShapedArray:
     """Returns `aval` with another shape, and on `mesh` or on none."""
     aval = getattr(aval, "inner_aval", aval)  # A future is held as its result.
     sharding = mesh and jax.NamedSharding(mesh, jax.P(*[None] * len(shape)))
     return jax.core.ShapedArray(shape, aval.dtype, aval.weak_type, sharding=sharding)
 
 
-def constant_without_mesh(value: Any) -> Any:
+def constant_without_mesh(value: jax.Array) -> jax.Array:
     """A jaxpr's constant has in its type the mesh that it was made under."""
     aval = jax.typeof(value)
     if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.empty:
@@ -135,7 +137,9 @@ def constant_without_mesh(value: Any) -> Any:
         return uncommitted_copy(value)
 
 
-def varying_like(value: Any, inputs: Sequence[Any], mesh: AbstractMesh) -> Any:
+def varying_like(
+    value: jax.Array, inputs: Sequence[jax.core.ShapedArray], mesh: AbstractMesh
+) -> jax.core.ShapedArray:
     """Returns the type of a result that varies wherever one of `inputs` does."""
     aval = retyped(jax.typeof(value), value.shape, mesh)
     varying = frozenset().union(*(each.mat.varying for each in inputs))
@@ -153,7 +157,7 @@ def ppermute_axes(
     return ordered if refuses is None else given
 
 
-def without_shardings(params: Mapping[str, Any]) -> dict[str, Any]:
+def without_shardings(params: Mapping[str, object]) -> dict[str, object]:
     """Returns a primitive's parameters for use under `no_mesh`."""
     return {name: _without_sharding(value) for name, value in params.items()}
 
@@ -179,7 +183,7 @@ def sharding_in_type(aval: object) -> jax.NamedSharding | None:
     return inner.sharding if isinstance(inner, jax.core.ShapedArray) else None
 
 
-def placed(aval: Any, sharding: jax.NamedSharding) -> Any:
+def placed(aval: Aval, sharding: jax.NamedSharding) -> jax.core.ShapedArray:
     """Returns the type of a value of type `aval` that is put on `sharding`."""
     return private("core", "update_aval_with_sharding")(aval, sharding)
 
@@ -194,6 +198,6 @@ def with_devices(sharding: jax.NamedSharding) -> jax.NamedSharding:
     return jax.NamedSharding(mesh, sharding.spec)
 
 
-def is_sum(unreduced_spec: Any) -> bool:
+def is_sum(unreduced_spec: jax.P) -> bool:
     kind = getattr(unreduced_spec, "unreduced_kind", None)
     return kind is None or kind.name == "sum"

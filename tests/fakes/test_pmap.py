@@ -162,12 +162,10 @@ def test_a_body_that_needs_no_instruction_is_still_known_as_fake():
         faketools.assert_collectives(jax.jit(lambda x: gather(x)).lower(np.ones(4)))
 
 
-@pytest.mark.parametrize(
-    "fake", [faketools.fake_pmap(), faketools.fake_pmap_and_jit(), faketools.lockstep()]
-)
+@pytest.mark.parametrize("fake", ["fake_pmap", "fake_pmap_and_jit", "lockstep"])
 def test_results_have_a_shard_for_each_replica_and_still_mix(fake):
     x = np.arange(6.0).reshape(3, 2)
-    with fake:
+    with getattr(faketools, fake)():
         rows, columns, whole = pmap(lambda x: (x, x, x), out_axes=(0, 1, None))(x)
         for array, expected, axis in (rows, x, 0), (columns, x.T, 1):
             shards = array.addressable_shards

@@ -39,10 +39,10 @@ DIFFERENT = {
 }
 UNCOMPILED = DIFFERENT | {"trace_counts", "trace_once_freezes_closure"}
 PMAP_FAKES = {
-    "compiled": (faketools.fake_pmap(), DIFFERENT),
-    "uncompiled": (faketools.fake_pmap(jit_result=False), UNCOMPILED),
+    "compiled": (faketools.fake_pmap, DIFFERENT),
+    "uncompiled": (lambda: faketools.fake_pmap(jit_result=False), UNCOMPILED),
     "lockstep": (
-        faketools.lockstep(),
+        faketools.lockstep,
         UNCOMPILED | {"rejects_traced_branch", "checkpoint_policy_around_pmap"},
     ),
 }
@@ -52,7 +52,7 @@ NEED_TRACING = {"blocks_keep_their_rank", "rejects_scan_carry_that_becomes_varyi
 def check(name, case, fake, known_to_differ):
     real = real_outcome(case)
     assert isinstance(real, Exception) == name.startswith("rejects_"), real
-    with fake:
+    with fake():
         got = outcome(case)
     differs = name in known_to_differ
     with pytest.raises(AssertionError) if differs else contextlib.nullcontext():
@@ -75,12 +75,12 @@ def test_pmap_of_values_on_a_mesh(name, engine):
 @pytest.mark.parametrize("name", SHARD_MAP_CASES)
 def test_shard_map_in_lockstep(name):
     with faketools.fake_devices(8):
-        check(name, SHARD_MAP_CASES[name], faketools.lockstep(), NEED_TRACING)
+        check(name, SHARD_MAP_CASES[name], faketools.lockstep, NEED_TRACING)
 
 
 @pytest.mark.parametrize("name", SHARD_MAP_CASES)
 def test_shard_map_on_a_fake_mesh(name):
-    check(name, SHARD_MAP_CASES[name], faketools.fake_mesh(8), ())
+    check(name, SHARD_MAP_CASES[name], lambda: faketools.fake_mesh(8), ())
 
 
 def test_fake_devices_are_like_devices_that_jax_starts_with(tmp_path):

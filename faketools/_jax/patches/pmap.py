@@ -8,12 +8,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from faketools._jax.patches.patch import patched
 from faketools._jax.private import private
+
+if TYPE_CHECKING:
+    from jax.extend.linear_util import WrappedFun
 
 
 class Mode(Protocol):
@@ -25,7 +29,7 @@ class Mode(Protocol):
     @property
     def gives_concrete_values(self) -> bool: ...
 
-    def build(self, call: "PmapCall") -> Callable[..., Any]:
+    def build(self, call: "PmapCall") -> Callable[..., object]:
         """Returns a function of the flat arguments, with a `trace` like `jit`'s."""
 
 
@@ -33,7 +37,7 @@ class Request(NamedTuple):
     """What the options of `jax.pmap` and the mapped size ask for."""
 
     mode: Mode
-    devices: tuple[Any, ...] | None
+    devices: tuple[jax.Device, ...] | None
     backend: str | None
     size: int
     stated_size: int | None
@@ -45,18 +49,20 @@ class PmapCall:
     """A pmapped function, specialised to one structure of arguments."""
 
     request: Request
-    function: Any
-    in_tree: Any
+    function: "WrappedFun"
+    in_tree: PyTreeDef
     in_axes: tuple[int | None, ...]
-    out_axes: Any
+    out_axes: object
     donated: tuple[bool, ...]
     axis_name: Hashable
 
     @property
-    def user_function(self) -> Any:
+    def user_function(self) -> Callable[..., object]:
         return self.function.f
 
-    def __call__(self, *leaves: Any) -> tuple[list[Any], Any, list[int | None]]:
+    def __call__(
+        self, *leaves: object
+    ) -> tuple[list[jax.Array], PyTreeDef, list[int | None]]:
         """Runs the body. Returns its flat results, their tree and their axes."""
         args, kwargs = jax.tree.unflatten(self.in_tree, leaves)
         result = self.function.call_wrapped(*args, **kwargs)
@@ -71,23 +77,27 @@ class PmapCall:
 class _Amended:
     """An object with some attributes replaced. JAX caches the original, so it stays."""
 
-    def __init__(self, original: Any, **replaced: Any) -> None:
+    def __init__(self, original: object, **replaced: object) -> None:
         vars(self).update(replaced, _original=original)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(vars(self)["_original"], name)
 
 
 def with_call_wrapped(
-    traced: Any, count: int, wrapper: Callable[..., Any], *, every_time: bool
-) -> Any:
+    traced: jax.stages.Traced,
+    count: int,
+    wrapper: Callable[..., object],
+    *,
+    every_time: bool,
+) -> object:
     """Makes what `traced` compiles to run as `wrapper(run, args)`, on `count` args.
 
     Unless `every_time`, JAX's fast path takes over for arguments of a kind it has seen.
     """
 
     def amend(executable: Any) -> _Amended:
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> object:
             first = len(args) - count  # JAX may pass constants first.
             run = functools.partial(executable.call, *args[:first])
             return wrapper(run, args[first:])
@@ -105,18 +115,18 @@ def with_call_wrapped(
 
 
 class _Built(NamedTuple):
-    jitted_f: Any
-    jitted_f_with_shardings: Any
+    jitted_f: Callable[..., object]
+    jitted_f_with_shardings: Callable[..., object]
 
 
 @functools.cache
-def _cached_build() -> Any:
+def _cached_build() -> Callable[..., _Built]:
     def build(
-        function: Any,
-        in_tree: Any,
+        function: "WrappedFun",
+        in_tree: PyTreeDef,
         in_axes: tuple[int | None, ...],
         out_axes_leaves: Sequence[int],
-        out_axes_tree: Any,
+        out_axes_tree: PyTreeDef,
         donated: tuple[bool, ...],
         request: Request,
         axis_name: Hashable,
@@ -138,15 +148,15 @@ def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
     real_build = private("pmap", "_cached_shard_map")
     fake_build = _cached_build()
 
-    def mapped_size(args: Any, in_axes: Any) -> Any:
+    def mapped_size(args: Sequence[object], in_axes: Sequence[int | None]) -> object:
         mode = current_mode()
         return 1 if mode and mode.fake_parallel_axis else real_size(args, in_axes)
 
-    def mesh_devices(*options: Any) -> Any:
+    def mesh_devices(*options: Any) -> object:
         mode = current_mode()
         return Request(mode, *options) if mode else real_devices(*options)
 
-    def build(*args: Any) -> Any:
+    def build(*args: object) -> object:
         return (fake_build if type(args[6]) is Request else real_build)(*args)
 
     mesh_devices.cache_clear = real_devices.cache_clear  # type: ignore[attr-defined]

@@ -5,10 +5,11 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import AbstractMesh
+from numpy.typing import NDArray
 
 from faketools._jax import meshes
 
@@ -38,17 +39,19 @@ class Grid:
         return math.prod(self.sizes[name] for name in names)
 
     def inside(self) -> AbstractContextManager[None]:
+        """The context in which a replica's jaxpr is traced or transformed."""
         return meshes.manual_region(self.mesh, check_vma=self.check_vma)
 
     def own(self, names: Sequence[Hashable]) -> tuple[Hashable, ...]:
+        """Leaves out the names that are not this grid's, such as those of a vmap."""
         return tuple(name for name in names if name in self.sizes)
 
-    def position(self, replica: Any) -> dict[Hashable, Any]:
-        """Returns the coordinates of a replica, or of an array of them."""
+    def position(self, replica: int) -> dict[Hashable, int]:
+        """Returns the coordinates of a replica."""
         coordinates = np.unravel_index(replica, tuple(self.sizes.values()))
-        return dict(zip(self.sizes, coordinates, strict=True))
+        return dict(zip(self.sizes, map(int, coordinates), strict=True))
 
-    def rows(self, names: Sequence[Hashable]) -> Any:
+    def rows(self, names: Sequence[Hashable]) -> NDArray[np.int_]:
         """Returns int[rows, size]: a row's replicas differ only in `names`."""
         replicas = np.arange(self.size).reshape(tuple(self.sizes.values()))
         axes = [list(self.sizes).index(name) for name in names]
@@ -56,13 +59,13 @@ class Grid:
         return last.reshape(-1, self.size_along(names))
 
     def groups(self, names: Sequence[Hashable], within: Groups | None) -> Groups:
-        """Returns who meets whom in a collective over `names`, each group in order."""
+        """Returns the groups of replicas that exchange data along `names`."""
         rows = self.rows(names).tolist()
         if within is None:
             return tuple(map(tuple, rows))
         return tuple(tuple(row[i] for i in group) for row in rows for group in within)
 
-    def invariant_axes(self, aval: Any) -> tuple[Hashable, ...]:
+    def invariant_axes(self, aval: jax.core.ShapedArray) -> tuple[Hashable, ...]:
         """The axes along which shard_map's types say that a value is the same."""
         if not self.check_vma:
             return ()

@@ -1,10 +1,13 @@
 """What every engine must know about JAX's primitives other than collectives."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from faketools._jax import jaxprs
+from faketools._jax.types import Equation, Jaxpr
 from faketools._replicas.core.collectives import Params
+
+_Operand = TypeVar("_Operand")
 
 # These amount to running a jaxpr that they hold.
 CALLS = frozenset(
@@ -35,13 +38,16 @@ UNCHANGED = frozenset({"device_put", "optimization_barrier"})
 _NOT_PURE = frozenset({"pure_callback", "rng_uniform"})
 
 
-def is_impure(equation: Any) -> bool:
+def is_impure(equation: Equation) -> bool:
+    """Whether each replica must run an equation, even on shared operands."""
     return equation.primitive.name in _NOT_PURE or jaxprs.has_side_effects(
         equation.effects
     )
 
 
-def called_jaxpr(name: str, params: Any, operands: list[Any]) -> tuple[Any, list[Any]]:
+def called_jaxpr(
+    name: str, params: Params, operands: list[_Operand]
+) -> tuple[Jaxpr, list[_Operand]]:
     """Returns the jaxpr that one of `CALLS` runs, and its operands."""
     if name == "custom_linear_solve":
         counts = params["const_lengths"]
@@ -54,15 +60,16 @@ def called_jaxpr(name: str, params: Any, operands: list[Any]) -> tuple[Any, list
     return jaxpr, operands
 
 
-def ordered_effects_error(effects: Sequence[Any]) -> ValueError:
+def ordered_effects_error(effects: Sequence[object]) -> ValueError:
     return ValueError(
         "JAX does not support ordered effects, such as debug.print(..., ordered=True), "
         f"on more than one device. Leave `ordered` out. The effects: {effects}"
     )
 
 
-def branch_for_platform(params: Params, platform: str) -> Any:
+def branch_for_platform(params: Params, platform: str) -> Jaxpr | None:
     """Returns the branch of `lax.platform_dependent`, or None for another `cond`."""
+    branch: Jaxpr
     for branch, platforms in zip(
         params["branches"], params.get("branches_platforms") or (), strict=False
     ):

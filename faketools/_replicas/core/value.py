@@ -1,7 +1,7 @@
-"""A value of all replicas at once."""
+"""A value of all replicas, as it enters or leaves a map."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,19 @@ from jax import lax
 from jax.interpreters import ad
 
 from faketools._jax import jaxprs, meshes
+from faketools._jax.types import Aval
 from faketools._util.prng_keys import is_key
 
 
 class Value(NamedTuple):
-    array: Any
+    array: jax.Array
     # Whether axis 0 is the replica. If not, all replicas share `array`.
     stacked: bool = False
 
-    def per_replica(self, size: int) -> Any:
+    def per_replica(self, size: int) -> jax.Array:
         return self.array if self.stacked else lax.broadcast(self.array, (size,))
 
-    def of_first(self) -> Any:
+    def of_first(self) -> jax.Array:
         return (
             lax.index_in_dim(self.array, 0, keepdims=False)
             if self.stacked
@@ -29,7 +30,8 @@ class Value(NamedTuple):
         )
 
 
-def zeros(aval: Any) -> Any:
+def zeros(aval: Aval) -> jax.Array:
+    """Returns zeros of a replica's type, without its mesh. Keys and tokens work too."""
     if jaxprs.is_token(aval):
         return lax.create_token()
     aval = meshes.retyped(aval, aval.shape)
@@ -41,11 +43,11 @@ def zeros(aval: Any) -> Any:
     return jax.random.wrap_key_data(jnp.zeros(data.shape, data.dtype), dtype=aval.dtype)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return not isinstance(value, jax.core.Tracer)
 
 
-def stack(rows: Sequence[Any]) -> Any:
+def stack(rows: Sequence[jax.Array]) -> jax.Array:
     """`jnp.stack`, by way of NumPy where it can, which compiles nothing."""
     if is_key(first := jax.typeof(rows[0])):
         # `jax.debug_key_reuse` would count stacking a key as using it.
@@ -58,7 +60,8 @@ def stack(rows: Sequence[Any]) -> Any:
     return jnp.stack(rows)
 
 
-def unstack(stacked: Any) -> list[Any]:
+def unstack(stacked: jax.Array) -> list[jax.Array]:
+    """The inverse of `stack`."""
     if is_key(jax.typeof(stacked)):
         rows = unstack(jax.random.key_data(stacked))
         return [jax.random.wrap_key_data(row, dtype=stacked.dtype) for row in rows]

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ from faketools._replicas.core.value import Value
 from faketools._replicas.stacked.program import refuse_ref, trace_replica
 
 # What the body returned: flat values, their tree, and the `out_axes` of each.
-Outcome = tuple[list[Value], Any, list[int | None]]
+Outcome = tuple[list[Value], PyTreeDef, list[int | None]]
 # Runs the Python body of a call on values that are known.
 Engine = Callable[[PmapCall, list[Value]], Outcome]
 
@@ -52,7 +51,7 @@ class FakePmapped:
         self._out_axes: dict[PyTreeDef, list[int | None]] = {}
         self._donated = [i for i, donated in enumerate(call.donated) if donated]
 
-        def traced(*args: Any) -> Any:
+        def traced(*args: jax.Array) -> object:
             if not request.at_top_level:
                 # `grad` must not keep a donated buffer for the backward pass.
                 pairs = zip(args, call.donated, strict=True)
@@ -63,7 +62,7 @@ class FakePmapped:
         mark_as_pmap(traced, Pmapped(call.function, call.in_tree))
         self._jitted = jax.jit(traced, donate_argnums=self._donated)
 
-    def trace(self, *args: Any) -> Any:
+    def trace(self, *args: jax.Array) -> object:
         with jax.disable_jit(False):
             traced = self._jitted.trace(*map(_without_placement, args))
         # The fast path would gather a split argument, but neither check nor donate it.
@@ -72,15 +71,15 @@ class FakePmapped:
             traced, len(args), self._on_one_device, every_time=several
         )
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: jax.Array) -> object:
         if not self._needs_context:
             return self._on_one_device(None, args)
         with jax.default_device(self._devices[0]), meshes.no_mesh():
             return self._on_one_device(None, args)
 
     def _on_one_device(
-        self, compiled: Callable[..., Any] | None, given: Sequence[Any]
-    ) -> Any:
+        self, compiled: Callable[..., object] | None, given: Sequence[jax.Array]
+    ) -> object:
         args = list(given)
         for i in committed_positions(given):
             self._check_sharding(i, given[i])
@@ -99,7 +98,7 @@ class FakePmapped:
             mark_replicas(leaves, axes)
         return result
 
-    def _run(self, engine: Engine, args: Sequence[Any]) -> Any:
+    def _run(self, engine: Engine, args: Sequence[jax.Array]) -> object:
         call = self._call
         fake_axis = call.request.mode.fake_parallel_axis
         values = [
@@ -129,7 +128,7 @@ class FakePmapped:
         kind, *path = leaves[index][0]
         return ("kwargs" if kind.idx else "args") + jax.tree_util.keystr(tuple(path))
 
-    def _mapped(self, index: int, arg: Any, axis: int | None) -> Value:
+    def _mapped(self, index: int, arg: jax.Array, axis: int | None) -> Value:
         size, aval = self._call.request.size, jax.typeof(arg)
         if axis is None:
             return Value(arg)
@@ -171,7 +170,7 @@ class FakePmapped:
                 "refuses to move it: pass an array that is uncommitted or so split."
             )
 
-    def _donate(self, args: Sequence[Any], result: Any) -> Any:
+    def _donate(self, args: Sequence[jax.Array], result: object) -> object:
         """Lets XLA decide which donated buffers are used up, as for compiled code."""
         if not (self._donated and self._call.request.at_top_level):
             return result
@@ -192,7 +191,7 @@ def _check_axis_name(call: PmapCall) -> None:
         )
 
 
-def _checked_devices(call: PmapCall) -> Sequence[Any]:
+def _checked_devices(call: PmapCall) -> Sequence[jax.Device]:
     request = call.request
     if jax.process_count(request.backend) > 1:
         raise NotImplementedError("A fake pmap cannot span hosts. Use real pmap here.")
@@ -225,7 +224,7 @@ def _checked_devices(call: PmapCall) -> Sequence[Any]:
     return request.devices
 
 
-def _without_placement(arg: Any) -> Any:
+def _without_placement(arg: object) -> object:
     if isinstance(arg, jax.Array | jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(
             arg.shape, arg.dtype, weak_type=jax.typeof(arg).weak_type
@@ -238,10 +237,11 @@ def grid_of(call: PmapCall) -> Grid:
 
 
 def _trace_and_bind(call: PmapCall, values: list[Value]) -> Outcome:
-    structure: list[Any] = []
+    structures: list[tuple[PyTreeDef, list[int | None]]] = []
 
-    def body(*args: Any) -> list[Any]:
-        leaves, *structure[:] = call(*args)
+    def body(*args: jax.Array) -> list[jax.Array]:
+        leaves, tree, axes = call(*args)
+        structures.append((tree, axes))
         return leaves
 
     program, captured = trace_replica(
@@ -249,7 +249,7 @@ def _trace_and_bind(call: PmapCall, values: list[Value]) -> Outcome:
     )
     for value in captured:
         refuse_ref(jax.typeof(value))
-    tree, axes = structure
+    ((tree, axes),) = structures
     stacked = tuple(axis is not None for axis in axes)
     results = dataclasses.replace(program, out_stacked=stacked)(
         *captured, *(value.array for value in values)
@@ -257,7 +257,7 @@ def _trace_and_bind(call: PmapCall, values: list[Value]) -> Outcome:
     return list(map(Value, results, stacked)), tree, axes
 
 
-def _placed(result: Value, axis: int | None, size: int) -> Any:
+def _placed(result: Value, axis: int | None, size: int) -> jax.Array:
     if axis is None:
         return result.of_first()
     stacked = result.per_replica(size)
