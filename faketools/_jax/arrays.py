@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from faketools._jax.private import private
+from faketools._jax.private import member, private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.tracers import concrete_array_type
 from faketools._util.prng_keys import is_key
@@ -56,11 +56,16 @@ def is_split_in_order(array: jax.Array, axis: int, count: int) -> bool:
     return bool(private("op_shardings", "are_hlo_shardings_equal")(*both))
 
 
+def as_keys(data: jax.Array, dtype: object) -> jax.Array:
+    """Wraps key data as keys of `dtype`, which JAX 0.9's `wrap_key_data` lacks."""
+    return jax.random.wrap_key_data(data, impl=member(dtype, "_impl"))
+
+
 def uncommitted_copy(array: jax.Array) -> jax.Array:
     """Gathers `array` on the default device, where it combines with any other."""
     if is_key(array):
         data = uncommitted_copy(jax.random.key_data(array))
-        return jax.random.wrap_key_data(data, dtype=array.dtype)
+        return as_keys(data, array.dtype)
     with jax.transfer_guard("allow"):  # Real devices would move nothing.
         return from_host(
             [np.array(array)], array.shape, weak_type=jax.typeof(array).weak_type

@@ -117,3 +117,22 @@ def test_replicas_that_would_deadlock_are_named_with_their_coordinates():
     assert "replica 4 (data=1, model=0) reached psum at" in message
     assert "test_stacked.py" in message
     assert "but replica 6 (data=1, model=2) took another branch" in message
+
+
+def test_a_gradient_is_not_stored_for_each_replica_before_its_sum():
+    def gradient(x, w):
+        def loss(w):
+            whole = lax.all_gather(w, "data", tiled=True)
+            return lax.psum(
+                jnp.sum(jnp.sin(x @ whole) * (x @ whole)), ("data", "model")
+            )
+
+        return jax.grad(loss)(w)
+
+    random, split = np.random.default_rng(0), P("data", "model")
+    x, w = (random.normal(size=(n, 256)).astype(np.float32) / 8 for n in (128, 256))
+    program = on_one_device(gradient, (128, 2), (P("data"), split), split, x, w)
+    compiled = program.lower(x, w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * w.nbytes
+    expected = jax.grad(lambda w: jnp.sum(jnp.sin(x @ w) * (x @ w)))(w)
+    np.testing.assert_allclose(compiled(x, w)[0], expected, atol=1e-5)

@@ -106,19 +106,20 @@ def _all_gather(
     return _not_empty(_fold(gathered, axis), axis) if tiled else gathered
 
 
-def _scattered(reduce: Callable[[jax.Array], jax.Array]) -> Rule:
-    def rule(
-        stacked: jax.Array, *, scatter_dimension: int, tiled: bool, **_: object
-    ) -> jax.Array:
-        axis = scatter_dimension
-        if axis < 0:
-            raise ValueError(f"This JAX refuses scatter_dimension={axis}: it is < 0.")
-        total = reduce(stacked)
-        if tiled:
-            total = _unfold(_not_empty(total, axis), axis, len(stacked))
-        return jnp.moveaxis(total, axis, 0)
+def scatter(
+    total: jax.Array, replicas: int, *, scatter_dimension: int, tiled: bool, **_: object
+) -> jax.Array:
+    """Returns each replica's piece of the value that a `psum_scatter` has summed."""
+    axis = scatter_dimension
+    if axis < 0:
+        raise ValueError(f"This JAX refuses scatter_dimension={axis}: it is < 0.")
+    if tiled:
+        total = _unfold(_not_empty(total, axis), axis, replicas)
+    return jnp.moveaxis(total, axis, 0)
 
-    return rule
+
+def _scattered(reduce: Callable[[jax.Array], jax.Array]) -> Rule:
+    return lambda stacked, **params: scatter(reduce(stacked), len(stacked), **params)
 
 
 def _all_to_all(

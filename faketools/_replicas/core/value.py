@@ -10,6 +10,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from faketools._jax import jaxprs, meshes
+from faketools._jax.arrays import as_keys
 from faketools._jax.types import Aval
 from faketools._util.prng_keys import is_key
 
@@ -40,7 +41,7 @@ def zeros(aval: Aval) -> jax.Array:
     data = jax.eval_shape(
         jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype)
     )
-    return jax.random.wrap_key_data(jnp.zeros(data.shape, data.dtype), dtype=aval.dtype)
+    return as_keys(jnp.zeros(data.shape, data.dtype), aval.dtype)
 
 
 def _is_plain(value: object) -> bool:
@@ -52,7 +53,7 @@ def stack(rows: Sequence[jax.Array]) -> jax.Array:
     if is_key(first := jax.typeof(rows[0])):
         # `jax.debug_key_reuse` would count stacking a key as using it.
         data = stack([jax.random.key_data(row) for row in rows])
-        return jax.random.wrap_key_data(data, dtype=first.dtype)
+        return as_keys(data, first.dtype)
     if all(map(_is_plain, rows)):
         return jax.device_put(
             np.stack([np.asarray(row, jax.typeof(row).dtype) for row in rows])
@@ -64,7 +65,7 @@ def unstack(stacked: jax.Array) -> list[jax.Array]:
     """The inverse of `stack`."""
     if is_key(jax.typeof(stacked)):
         rows = unstack(jax.random.key_data(stacked))
-        return [jax.random.wrap_key_data(row, dtype=stacked.dtype) for row in rows]
+        return [as_keys(row, stacked.dtype) for row in rows]
     if _is_plain(stacked):
         return list(jax.device_put([np.array(row) for row in np.asarray(stacked)]))
     return list(jnp.unstack(stacked))

@@ -56,7 +56,7 @@ class FakePmapped:
                 # `grad` must not keep a donated buffer for the backward pass.
                 pairs = zip(args, call.donated, strict=True)
                 args = tuple(jnp.copy(arg) if gone else arg for arg, gone in pairs)
-            return self._run(_trace_and_bind, args)
+            return self._run(trace_and_bind, args)
 
         traced.__name__ = getattr(call.user_function, "__name__", "pmapped")
         mark_as_pmap(traced, Pmapped(call.function, call.in_tree))
@@ -236,7 +236,8 @@ def grid_of(call: PmapCall) -> Grid:
     return Grid.of_pmap(call.axis_name, call.request.size)
 
 
-def _trace_and_bind(call: PmapCall, values: list[Value]) -> Outcome:
+def trace_and_bind(call: PmapCall, values: list[Value]) -> Outcome:
+    """The engine that traces the body once, and runs it as one program."""
     structures: list[tuple[PyTreeDef, list[int | None]]] = []
 
     def body(*args: jax.Array) -> list[jax.Array]:

@@ -6,7 +6,7 @@ output that left a varying axis out of `out_specs` under `check_vma=False`.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,10 @@ from faketools._replicas.stacked.values import (
 
 # For each leading dimension of an array, the axes that split it, major first.
 Split = Sequence[tuple[Axis, ...]]
+# Whole values, with the blocks that they were joined from. A map that cuts one in the
+# same way takes those blocks. Under `grad`, a gathered weight goes from the forward map
+# to the backward one, and would otherwise be copied for each replica on the way.
+Joined = dict[Hashable, tuple[Stacked, Stacked]]
 
 
 def split_of(mesh: AbstractMesh | Mesh, spec: PartitionSpec) -> Split:
@@ -157,18 +161,25 @@ class Boundary:
             for spec, split in zip(params["out_specs"], self.out_splits, strict=True)
         ]
 
-    def enter(self, args: Sequence[Stacked]) -> list[Stacked]:
-        own = axes_of(self.grid.mesh, self.grid.mesh.axis_names)
-        return [
+    def enter(self, args: Sequence[Stacked], joined: Joined) -> list[Stacked]:
+        own, values = axes_of(self.grid.mesh, self.grid.mesh.axis_names), []
+        for arg, split in zip(args, self.in_splits, strict=True):
             # Which device of this mesh holds which copy from another is not known.
-            cut(arg.without(a.whole for a in arg.axes if a.whole not in own), split)
-            for arg, split in zip(args, self.in_splits, strict=True)
-        ]
+            arg = arg.without(a.whole for a in arg.axes if a.whole not in own)
+            before = joined.get(_key(arg, split))
+            values.append(before[1] if before else cut(arg, split))
+        return values
 
-    def leave(self, results: Sequence[Stacked]) -> list[Stacked]:
-        return [
-            join(result.without(equal), split)
-            for result, split, equal in zip(
-                results, self.out_splits, self.equal_along, strict=True
-            )
-        ]
+    def leave(self, results: Sequence[Stacked], joined: Joined) -> list[Stacked]:
+        wholes = []
+        for result, split, equal in zip(
+            results, self.out_splits, self.equal_along, strict=True
+        ):
+            result = result.without(equal)
+            wholes.append(whole := join(result, split))
+            joined[_key(whole, split)] = whole, result
+        return wholes
+
+
+def _key(whole: Stacked, split: Split) -> Hashable:
+    return id(whole.array), *((dim, axes) for dim, axes in enumerate(split) if axes)

@@ -13,6 +13,7 @@ from faketools._replicas.core import collectives
 from faketools._replicas.core.collectives import CollectiveRule
 from faketools._replicas.core.errors import MISMATCH_ADVICE
 from faketools._replicas.stacked.replicas import Replicas
+from faketools._replicas.stacked.sums import Products
 from faketools._replicas.stacked.values import Stacked, axes_of, mapped, mapped_rows
 from faketools._util.prng_keys import is_key
 
@@ -37,11 +38,36 @@ class Exchange:
             size = grid.size_along(names)
             self._groups = collectives.checked_groups(self._name, self._groups, size)
 
-    def run(self, collective: CollectiveRule, args: Sequence[Stacked]) -> Stacked:
+    def run(
+        self,
+        collective: CollectiveRule,
+        args: Sequence[Stacked],
+        products: Products | None = None,
+    ) -> Stacked:
+        """Returns the result. `products` may know a cheaper way to a sum."""
         self._check_all_take_part(collective)
         if collective.check:
             self._check_operands(collective, args)
+        if products and products.knows(args[0]) and self._is_plain_sum(collective):
+            total = products.summed(args[0], self._axes)
+            return total if collective.common else self._scattered(total)
         return self._apply(collective, args)
+
+    def _is_plain_sum(self, collective: CollectiveRule) -> bool:
+        return (
+            collective.primitive in ("psum", "reduce_scatter")
+            and bool(self._axes)
+            and self._groups is None
+            and not any(isinstance(axis, int) for axis in self._params.get("axes", ()))
+        )
+
+    def _scattered(self, total: Stacked) -> Stacked:
+        count = self._replicas.grid.size_along(self._names)
+
+        def pieces(only_row: jax.Array) -> jax.Array:
+            return collectives.scatter(only_row[0], count, **self._params)
+
+        return mapped_rows(pieces, [total], (), self._axes)
 
     def _apply(self, collective: CollectiveRule, args: Sequence[Stacked]) -> Stacked:
         axes, groups, params = self._axes, self._groups, self._params

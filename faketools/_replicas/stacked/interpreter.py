@@ -23,6 +23,7 @@ from faketools._replicas.stacked import blocks, control_flow
 from faketools._replicas.stacked.exchange import Exchange
 from faketools._replicas.stacked.messages import Messages
 from faketools._replicas.stacked.replicas import Replicas
+from faketools._replicas.stacked.sums import Products
 from faketools._replicas.stacked.values import (
     Axis,
     Function,
@@ -58,17 +59,24 @@ _COMBINERS = ("reduce", "scatter", "select_and_scatter")
 _PARTIAL_SUMS = frozenset({"dot_general", "reduce_sum"})
 
 
+@dataclasses.dataclass(frozen=True)
 class Interpreter(Replicas):
     """Traces, for one device, what the replicas of `grid` would compute."""
 
+    joined: blocks.Joined = dataclasses.field(default_factory=dict)
+
     def run(self, jaxpr: Jaxpr, args: Sequence[Stacked]) -> list[Stacked]:
         messages = Messages(self)
-        results = self._inline(jaxpr, args, messages)
+        results = self._inline(jaxpr, args, messages, Products())
         messages.check_all_received()
         return results
 
     def _inline(
-        self, jaxpr: Jaxpr, args: Sequence[Stacked], messages: Messages
+        self,
+        jaxpr: Jaxpr,
+        args: Sequence[Stacked],
+        messages: Messages,
+        products: Products,
     ) -> list[Stacked]:
         known = dict(zip(jaxpr.invars, args, strict=True))
         known.update(zip(jaxpr.constvars, map(_constant, jaxpr.consts), strict=True))
@@ -86,31 +94,35 @@ class Interpreter(Replicas):
                         called = primitives.called_jaxpr(
                             name, equation.params, operands
                         )
-                    results = self._inline(*called, messages)
+                    results = self._inline(*called, messages, products)
                 elif name == "psend":
                     results = [messages.send(equation, *operands)]
                 elif name == "precv":
                     results = [messages.receive(jaxpr, index, known)]
                 else:
-                    results = self._apply(equation, operands)
+                    results = self._apply(equation, operands, products)
+                    products.note(equation, operands, results)
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, equation: Equation, args: list[Stacked]) -> list[Stacked]:
+    def _apply(
+        self, equation: Equation, args: list[Stacked], products: Products
+    ) -> list[Stacked]:
         name, params = equation.primitive.name, equation.params
         if name in control_flow.RULES:
             return control_flow.RULES[name](self, equation, args)
         if name == "shard_map":
             boundary = blocks.Boundary(equation)
             inner = dataclasses.replace(self, grid=boundary.grid)
-            return boundary.leave(inner.run(boundary.body, boundary.enter(args)))
+            results = inner.run(boundary.body, boundary.enter(args, self.joined))
+            return boundary.leave(results, self.joined)
         if name == "optimization_barrier":
             arrays = _binder(equation)(*(arg.array for arg in args))
             return [Stacked(x, arg.axes) for x, arg in zip(arrays, args, strict=True)]
         if name in meshes.CASTS or name in primitives.UNCHANGED:
             return [self._moved(equation, i, arg) for i, arg in enumerate(args)]
         if self.grid.own(collectives.axis_names(params)):
-            return [self._collective(equation, args)]
+            return [self._collective(equation, args, products)]
         atoms = *equation.invars, *equation.outvars
         if any(blocks.unreduced_axes(atom.aval) for atom in atoms):
             return self._with_parts(equation, args)
@@ -151,14 +163,16 @@ class Interpreter(Replicas):
             [blocks.cut(arg, blocks.only(split, made)) for arg, split in pairs],
         )
 
-    def _collective(self, equation: Equation, args: list[Stacked]) -> Stacked:
+    def _collective(
+        self, equation: Equation, args: list[Stacked], products: Products
+    ) -> Stacked:
         name, params = equation.primitive.name, equation.params
         if name == "axis_index":
             axes = axes_of(self.grid.mesh, [params["axis_name"]])
             return blocks.coordinate(*axes) if axes else Stacked(jnp.int32(0))
         try:
             rule = collectives.find(name, [v.aval for v in equation.invars], params)
-            return Exchange(self, equation).run(rule, args)
+            return Exchange(self, equation).run(rule, args, products)
         except Exception as error:
             # This runs at lowering, when the traceback no longer shows the line.
             error.add_note(f"{name} is at {jaxprs.source_line(equation.source_info)}")

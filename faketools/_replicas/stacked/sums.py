@@ -1,0 +1,87 @@
+"""Sums a matrix product over replicas without computing each replica's own.
+
+A weight's gradient is such a product. Stored for each replica it would take as much
+memory as the whole cluster has. Its sum is one product with a longer contraction. The
+replicas' own products are still traced, and are dropped if nothing else uses them.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from faketools._jax import jaxprs, meshes
+from faketools._jax.types import Equation
+from faketools._replicas.stacked import blocks
+from faketools._replicas.stacked.values import Axis, Stacked, mapped, mapped_rows
+
+# The sum of these primitives' results is their result for the sums of the operands.
+_LINEAR = frozenset(
+    {"add", "add_any", "broadcast_in_dim", "neg", "reshape", "squeeze", "transpose"}
+)
+
+
+class Products:
+    """Remembers how the values that come from matrix products were made."""
+
+    def __init__(self) -> None:
+        # By the identity of the array, which the entry keeps alive.
+        self._made: dict[int, tuple[Stacked, Equation, Sequence[Stacked]]] = {}
+
+    def note(
+        self, equation: Equation, args: Sequence[Stacked], results: Sequence[Stacked]
+    ) -> None:
+        name = equation.primitive.name
+        if name == "dot_general":
+            # Narrower products are rounded on each device, which must show in the sum.
+            dtype = results[0].array.dtype
+            wanted = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 4
+        else:
+            wanted = name in _LINEAR and any(map(self.knows, args))
+        # The parts of an unreduced result come from blocks of the operands.
+        if wanted and not (
+            self.knows(results[0]) or blocks.unreduced_axes(equation.outvars[0].aval)
+        ):
+            self._made[id(results[0].array)] = results[0], equation, args
+
+    def knows(self, value: Stacked) -> bool:
+        return id(value.array) in self._made
+
+    def summed(self, value: Stacked, axes: Sequence[Axis]) -> Stacked:
+        """Returns the sum of `value` over the replicas along `axes`."""
+        made, totals = self._made, dict[int, Stacked]()
+        needed = {id(value.array)}
+        for key in reversed(made):
+            _, equation, args = made[key]
+            if key in needed and equation.primitive.name in _LINEAR:
+                needed.update(id(arg.array) for arg in args)
+        for key, (_, equation, args) in made.items():
+            if key not in needed:
+                continue
+            if equation.primitive.name not in _LINEAR:
+                totals[key] = _summed_product(equation, args, axes)
+                continue
+            sums = [totals.get(id(x.array)) or blocks.summed(x, axes) for x in args]
+            params = meshes.without_shardings(equation.params)
+            apply = functools.partial(jaxprs.bind, equation.primitive, params)
+            (totals[key],) = mapped(apply, sums)
+        return totals[id(value.array)]
+
+
+def _summed_product(
+    equation: Equation, args: Sequence[Stacked], axes: Sequence[Axis]
+) -> Stacked:
+    params = meshes.without_shardings(equation.params)
+    contracted, batch = (
+        [tuple(dim + 1 for dim in dims) for dims in both]
+        for both in equation.params["dimension_numbers"]
+    )
+    params["dimension_numbers"] = tuple((0, *d) for d in contracted), tuple(batch)
+
+    def product(*rows: jax.Array) -> jax.Array:
+        return jaxprs.bind(equation.primitive, params, *rows)[0][None]
+
+    of_both = [axis for axis in axes if all(axis in arg.axes for arg in args)]
+    total = mapped_rows(product, args, of_both, ())
+    return blocks.summed(total, [axis for axis in axes if axis not in of_both])
