@@ -37,8 +37,9 @@ def replicate(
     Nothing is compiled, and weak types and random keys are kept.
 
     Args:
-        tree: Arrays and numbers. A callable leaf, such as the activation of an
-            Equinox model, is left as it is.
+        tree: Arrays and numbers. A callable leaf is left as it is. As under
+            `jax.tree.map`, an object that occurs twice becomes two, so pass a model's
+            state rather than the model if it has tied weights or number settings.
         devices: The devices that get one replica each, by default all local ones.
             A number instead stacks that many replicas, uncommitted, on one device,
             as `fake_pmap` and `lockstep` need for more replicas than devices.

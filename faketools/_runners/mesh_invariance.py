@@ -35,6 +35,8 @@ _Row = tuple[str, str, str]
 
 # The default tolerance asks that this share of a dtype's digits agree.
 _DIGITS = 0.6
+# For 8-bit floats that would let a factor of 2 pass.
+_MAX_DEFAULT_RTOL = 0.125
 
 
 @assertion
@@ -256,7 +258,9 @@ def _first_copy(parts: Parts) -> Values:
 
 def _default_rtol(dtype: np.dtype[np.generic]) -> float:
     is_inexact = dtype.kind in "fcV" and jnp.issubdtype(dtype, jnp.inexact)
-    return float(float(float_info(dtype).eps) ** _DIGITS) if is_inexact else 0.0
+    if not is_inexact:
+        return 0.0
+    return min(math.pow(float_info(dtype).eps, _DIGITS), _MAX_DEFAULT_RTOL)
 
 
 @np.errstate(all="ignore")

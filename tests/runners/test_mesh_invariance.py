@@ -65,6 +65,7 @@ def test_tolerances_are_honoured(failure):
         lambda mesh: np.float32([0, 0, mesh.size - 1]),
         lambda mesh: np.int32(10**9 + mesh.size),
         lambda mesh: np.float64(1 + 1e-7 * mesh.size),
+        lambda mesh: np.array(4 if mesh.size > 1 else 8, jnp.float8_e5m2),
         lambda mesh: jax.random.key(mesh.size),
         lambda mesh: np.ones(mesh.size),
         lambda mesh: np.ones(2, "f4" if mesh.size > 1 else "f2"),

@@ -78,14 +78,15 @@ class Summary:
         shards: For each array that spans hosts, by path: its type, and the digests
             of this host's copies of each region that has more than one copy.
         unreadable: The path, type and trouble of each leaf that cannot be checked.
-        has_values: Whether `root` covers the value of a leaf, not only its type.
+        has_values: Whether a leaf is a plain value or an array of this host's own.
+        spans_hosts: Whether a leaf is an array that spans hosts.
     """
 
     def __init__(self, tree: object) -> None:
         self.nodes: dict[str, Node] = {}
         self.shards: dict[str, tuple[str, dict[str, list[str]]]] = {}
         self.unreadable: list[tuple[str, str, str]] = []
-        self.has_values = False
+        self.has_values = self.spans_hosts = False
         # Holding each object keeps its id from being used again.
         self._seen: dict[int, tuple[object, str]] = {}
         self._cycle = self._store(Node("a reference to itself", "", {}, False))
@@ -109,6 +110,7 @@ class Summary:
         if node := self._pytree_node(value, path, in_tree=True):
             return node
         spans_hosts = _spans_hosts(value)
+        self.spans_hosts |= spans_hosts
         self.has_values |= not (spans_hosts or leaves.is_structure(value))
         node = self._node(value, path)
         if isinstance(value, jax.ShapeDtypeStruct):
@@ -131,8 +133,10 @@ class Summary:
         return Node(describe(value), kind.__qualname__, parts, True)
 
     def _node(self, value: object, path: str) -> Node:
-        holds_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O"
-        if isinstance(value, _ARRAYS) and not holds_objects:
+        holds_more = isinstance(value, np.ma.MaskedArray) or (
+            isinstance(value, np.ndarray) and value.dtype.kind == "O"
+        )
+        if isinstance(value, _ARRAYS) and not holds_more:
             return self._array_node(without_derivatives(value), path)
         if isinstance(value, _ATOMS):
             return Node(brief(value), _text_digest(repr(value)), {}, False)
@@ -170,6 +174,8 @@ class Summary:
                 yield f"[{name}]", item
         elif isinstance(value, tuple | list):
             yield from ((f"[{i}]", item) for i, item in enumerate(value))
+        elif isinstance(value, np.ma.MaskedArray):
+            yield from {".data": value.data, ".mask": np.ma.getmaskarray(value)}.items()
         elif isinstance(value, np.ndarray):
             yield ".tolist()", value.tolist()
         elif isinstance(value, PyTreeDef):

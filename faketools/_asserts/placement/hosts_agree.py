@@ -75,10 +75,11 @@ def assert_hosts_agree(tree: object, **options: Unpack[Options]) -> None:
     if rows:
         differ = counted(len(rows), "leaf differs", "leaves differ")
         raise Failure(f"{differ} between {len(roots)} hosts", *table(rows, len(rows)))
-    if not own.has_values and all(len(held) < 2 for held in copies.values()):
-        is_empty = not jax.tree.leaves(tree)
-        nothing = "the tree has no leaves, so nothing would be checked."
-        raise Misuse(nothing if is_empty else _NOTHING_SHARED)
+    if not jax.tree.leaves(tree):
+        raise Misuse("the tree has no leaves, so nothing would be checked.")
+    has_shared = any(len(held) > 1 for held in copies.values())
+    if own.spans_hosts and not (own.has_values or has_shared):
+        raise Misuse(_NOTHING_SHARED)
 
 
 def _refusal(unreadable: Sequence[Sequence[Sequence[str]]]) -> Misuse:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Unpack
 
 import jax
@@ -32,6 +32,10 @@ from faketools._util.text import brief, bytes_text, describe, table
 _WHERE_IT_IS_KNOWN = (
     "A sharding is known for an array, for a ShapeDtypeStruct that was given one, and "
     "for a tracer on an Explicit mesh. Otherwise, assert on the function's result."
+)
+_PYTHON_NUMBERS = (
+    "A Python number counts as a leaf on the host. If it is only a setting of a model, "
+    "such as a dropout rate, pass the model's arrays alone."
 )
 
 
@@ -89,7 +93,8 @@ def assert_tree_sharding(
         verdict = "cannot be shown to have the expected sharding"
         raise Misuse(str(leaves.failure(tree, problems, verdict, _WHERE_IT_IS_KNOWN)))
     if problems:
-        raise leaves.failure(tree, problems, "do not have the expected sharding")
+        verdict = "do not have the expected sharding"
+        raise leaves.failure(tree, problems, verdict, *_advice(flat, problems))
 
 
 @assertion
@@ -166,7 +171,12 @@ def assert_tree_is_partitioned(
         f"{len(whole)} of {len(flat)} leaves (a fraction of "
         f"{replicated / total:.3g}, max_replicated_fraction={limit})",
         *table(map(row, whole), len(whole)),
+        *_advice(flat, whole),
     )
+
+
+def _advice(flat: Sequence[object], bad: Iterable[int]) -> list[str]:
+    return [_PYTHON_NUMBERS] * any(type(flat[i]) in (bool, int, float) for i in bad)
 
 
 def _checked_axes(axes: object) -> Axes:

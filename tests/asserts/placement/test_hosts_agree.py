@@ -65,7 +65,8 @@ def verdicts_on_one_host():
         "same": agree(same),
         "guarded": guarded,
         "odd": agree(odd),
-        "nothing shared": agree(own),
+        "nothing shared": agree([own, jax.nn.relu]),
+        "closure": agree(scaled(2)),
         "empty": agree({}),
         "lock": agree([threading.Lock() if index == 1 else 0]),
         "own batch": differ(own, "hosts"),
@@ -88,6 +89,7 @@ def test_on_three_hosts():
     assert rows[3].startswith("['copies'] host 1 differs from hosts 0, 2: digest")
     assert rows[3].endswith("in their copy of [1:2] of f32[2]")
     assert found["nothing shared"].startswith("MisuseError: assert_hosts_agree: no two")
+    assert found["closure"] == "passed"
     assert "no leaves" in found["empty"]
     assert "on host 1: cannot be looked into" in found["lock"]
     assert "shards 0, 2 are equal" in found["same batch"]
@@ -176,6 +178,7 @@ def cyclic(value):
         (lambda i: jax.tree_util.Partial(scaled(i)), None),
         (lambda i: Config(folder=pathlib.Path(str(i))), None),
         (lambda i: Labelled([None, "a"][i]), ".<static>"),
+        (lambda i: np.ma.array([1, 2], mask=[0, i]), ".mask"),
         (cyclic, ".value"),
     ],
 )

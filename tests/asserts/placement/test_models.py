@@ -43,6 +43,12 @@ def test_models_pass(four_devices, model, put):
         check(placed)
 
 
+@pytest.mark.parametrize("name", ["sharding", "partitioned"])
+def test_a_setting_among_the_leaves_is_explained(line, put, failure, name):
+    text = failure(CHECKS[name], {"w": put(line, P("d")), "rate": 0.5})
+    assert "pass the model's arrays alone" in text
+
+
 @pytest.mark.parametrize("name", CHECKS)
 def test_callables_alone_are_refused(name):
     with pytest.raises(ft.MisuseError, match="nothing would be checked"):
