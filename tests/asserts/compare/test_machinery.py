@@ -1,0 +1,142 @@
+"""The shortcuts in comparing values never hide a bad element."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import faketools as ft
+from faketools._asserts.compare import device_copies, rules
+from faketools._asserts.compare.traced.device_prefilter import surely_holds
+
+BLOCK = device_copies.BLOCK
+
+
+@pytest.mark.parametrize("odd", [0, 63, 64, 127, 128, 129])
+def test_bad_leaf_in_a_full_batch(odd, failure):
+    same = [np.zeros(BLOCK // 64, np.float32)] * 130
+    other = [x + (i == odd) for i, x in enumerate(same)]
+    text = failure(ft.assert_trees_all_equal, same, other)
+    assert f"1 of 130 leaves differ\n  [{odd}]" in text
+    assert "128 of 128" in failure(
+        ft.assert_trees_all_equal, same[2:], [same[0] + 1] * 128
+    )
+
+
+def test_subnormals_are_seen_from_inside_a_program(failure):
+    # The loop makes XLA run the program, and the check, on a thread of its own.
+    def check(x):
+        compare = lambda x, _: (x, ft.assert_trees_all_equal(x, np.zeros(2, x.dtype)))
+        jax.lax.scan(compare, x, length=2)
+
+    checked = ft.chexify(jax.jit(check), async_check=False)
+    checked(np.float32([0, -0.0]))
+    assert "worst at [1]: 1e-40 vs 0.0" in failure(checked, np.float32([0, 1e-40]))
+
+
+@pytest.mark.parametrize(
+    "shape", [(BLOCK * 2 + 1,), (3, BLOCK // 2), (2, 2, BLOCK + 1)]
+)
+def test_blocks_cover_each_element_once(shape):
+    counts = np.zeros(shape, np.int8)
+    for cut in device_copies.blocks(shape):
+        assert counts[cut].size <= BLOCK
+        counts[cut] += 1
+    assert (counts == 1).all()
+
+
+@pytest.mark.parametrize("size", [3, BLOCK + 3])
+@pytest.mark.parametrize("at", [0, -1])
+def test_bytes_that_differ_anywhere(size, at):
+    a, b = np.ones(size, np.int8), np.ones(size, np.int8)
+    assert device_copies.same_bytes(a, b)
+    b[at] = 2
+    assert not device_copies.same_bytes(a, b)
+    assert not device_copies.same_bytes(b, a)
+
+
+def edge_values(dtype):
+    """Returns 24 numbers near the limits of `dtype`, and near each other."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        top = min(jnp.iinfo(dtype).max, 2**31 - 1)
+        values = [0, 1, 2, 3, 6, 100, 101, top, top - 1, top // 2, top // 2 + 1, 7]
+    else:
+        info = jnp.finfo(dtype)
+        eps, tiny, top = float(info.eps), float(info.tiny), float(info.max)
+        near_one = [1 + n * eps for n in (0, 1, 2, 3)]
+        values = [0, tiny * eps, tiny, *near_one, 1.1, 1.112, top, np.inf, np.nan]
+    both = np.array([*values, *(-x for x in values)], np.float64)
+    if np.dtype(dtype).kind == "c":
+        return np.where(np.arange(24) % 3, both, both + 1j * both).astype(dtype)
+    return both.astype(dtype)
+
+
+COMPARISONS = [
+    rules.Close(),
+    rules.Close(equal_nan=False),
+    rules.Close(rtol=0.1),
+    rules.Close(rtol=2**-23),
+    rules.Close(atol=1e-45),
+    rules.Close(atol=0.0999),
+    rules.Close(rtol=1e-9, atol=0.99),
+    rules.Close(rtol=1.9),
+    rules.WithinUlps(1),
+    rules.WithinUlps(2, equal_nan=False),
+]
+RANGES = [
+    rules.Between(*ends) for ends in itertools.product([True, False, None], repeat=2)
+]
+
+
+@np.errstate(all="ignore")
+def check_prefilter(rule, *operands, on_host=()):
+    given = [x if i in on_host else jnp.asarray(x) for i, x in enumerate(operands)]
+    with jax.numpy_rank_promotion("allow"):
+        sure = np.asarray(surely_holds(rule, given))
+    assert not (sure & ~rule.holds(*operands)).any(), rule
+    return sure
+
+
+@np.errstate(all="ignore")
+def all_pairs(first, second):
+    grids = np.meshgrid(edge_values(first), edge_values(second))
+    return [x.ravel() for x in grids]
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (np.float32, np.float32),
+        (np.float16, np.float16),
+        (jnp.bfloat16, np.float32),
+        (np.int32, np.int32),
+        (np.int32, np.float32),
+        (np.complex64, np.complex64),
+    ],
+    ids=lambda pair: "-".join(np.dtype(d).name for d in pair),
+)
+def test_the_device_passes_nothing_that_the_rule_fails(dtypes):
+    a, b = all_pairs(*dtypes)
+    for rule in COMPARISONS:
+        check_prefilter(rule, a, b)
+    assert check_prefilter(rules.Close(rtol=0.1), a, b).any()
+    assert check_prefilter(rules.Finite(), a).any()
+    if a.dtype.kind != "c":
+        check_prefilter(rules.Divisible(), a, b)
+        low, high = np.full_like(b, -100), np.full_like(b, 100)
+        for rule in RANGES[:-1]:
+            check_prefilter(rule, a, b, high)
+            check_prefilter(rule, a, low, b)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.int64])
+def test_constants_are_not_rounded_to_pass(dtype):
+    a, b = all_pairs(np.float32, dtype)
+    nudged = b + (
+        1 if dtype is np.int64 else 1e-12j if dtype is np.complex128 else 1e-12
+    )
+    for rule in COMPARISONS:
+        check_prefilter(rule, a, nudged, on_host=[1])
+        check_prefilter(rule, nudged, a, on_host=[0])
