@@ -108,7 +108,8 @@ class Differences:
             if not bad.any():
                 return None
             first = slopes if first is None else first
-        assert first is not None
+        if first is None:
+            return "every step was lost in rounding"
         best = view(first)
         for precise in map(view, move.precise_slopes or ()):
             best = np.where(np.isnan(precise), best, precise)
@@ -125,9 +126,11 @@ class Differences:
         scale = self._scale(move)
         if scale and not 0.05 < scale < 20:
             steps.append(base * scale)
-        for step in steps:
+        # Moving several leaves is a shortcut, so it must cost less than one by one.
+        count = len(move.directions)
+        for step in steps if count == 1 else steps[: count // 3]:
             yield from self._trusted(move, step, is_longest=step == max(steps))
-        if len(move.directions) > 1:  # Only a shortcut: each leaf gets its own turn.
+        if count > 1:
             return
         for step in base, base / 15:
             yield from self._trusted(move, step)
@@ -171,10 +174,13 @@ class Differences:
         scale = self._scale(move) or 1.0
         take = functools.partial(self._difference, self._precise_point, move)
         with jax.enable_x64(True):
-            slopes = take(1e-6 * scale)
-            for step in 7e-8, 3e-9:
+            # No step is too short for float32, or a part of the function that
+            # computes in float32 would seem constant.
+            slopes = take(3e-5 * scale)
+            for step in 2e-6, 1.5e-7:
                 previous, slopes = slopes, take(step * scale)
-                agree = np.abs(slopes - previous) <= 1e-4 * _largest(slopes)
+                allowed = 1e-4 * _largest(slopes) + self._tolerance.atol / 20
+                agree = np.abs(slopes - previous) <= allowed
                 if agree.all():
                     break
         # A zero may be a change that was rounded away.

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,3 +125,61 @@ def test_stop_gradient_is_ignored_only_during_the_check():
 def test_nothing_to_check(bad):
     with pytest.raises(ValueError, match="must be|no floats"):
         ft.assert_numerical_grads(jnp.sin, **{"f_args": [1.0], "order": 1, **bad})
+
+
+def with_gradient(fn, spoil):
+    """Returns `fn`, a function to a scalar, with its gradient changed by `spoil`."""
+    spoilt = jax.custom_jvp(fn)
+    spoilt.defjvps(lambda t, _, x: jnp.vdot(spoil(jax.grad(fn)(x)), t))
+    return spoilt
+
+
+@pytest.mark.parametrize("modes", [["fwd"], ["rev"], ["fwd", "rev"]])
+def test_errors_that_sum_to_zero(modes, failure):
+    entropy = with_gradient(lambda z: -jax.nn.log_softmax(z)[0], jnp.zeros_like)
+    bilinear = with_gradient(
+        lambda w: (w * np.arange(9).reshape(3, 3)).sum(), jnp.transpose
+    )
+    for fn, x in (entropy, np.float32([0.3, 1.2])), (bilinear, normal(3, 3)):
+        assert failure(ft.assert_numerical_grads, jax.jit(fn), [x], 1, modes=modes)
+
+
+def test_every_swap_of_two_elements(failure):
+    @jax.jit
+    def fn(x, order):
+        linear = jax.custom_jvp(lambda x, w: x @ np.arange(1, 9, dtype="f"))
+        linear.defjvps(lambda t, _, x, w: t @ w, None)
+        return linear(x, order + 1.0)
+
+    ft.assert_numerical_grads(fn, [normal(8), np.arange(8)], 1)
+    for i, j in itertools.combinations(range(8), 2):
+        order = np.arange(8)
+        order[[i, j]] = j, i
+        assert failure(ft.assert_numerical_grads, fn, [normal(8), order], 1)
+
+
+@pytest.mark.parametrize("cotangent", [jnp.ones_like, jnp.abs, jnp.sign])
+def test_rule_that_mistreats_its_cotangent(cotangent, failure):
+    fn = jax.custom_vjp(jnp.sin)
+    fn.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (cotangent(g) * jnp.cos(x),))
+    assert failure(ft.assert_numerical_grads, fn, [0.5], 1, modes=["rev"])
+
+
+def test_unrolled_descent_with_jumps():
+    @jax.jit
+    def fn(rate, x):
+        for _ in range(10):
+            kick = jnp.where((x > 3).any(), 100 * rate**2, rate - 100 * rate**2)
+            x = x - rate * 2 * (x - 1) + kick
+        return ((x - 1) ** 2).sum()
+
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        args = random.random((), np.float32), random.random((3, 5), np.float32)
+        ft.assert_numerical_grads(fn, args, order=1)
+
+
+@pytest.mark.parametrize("x", [0.5, 3.0, 1.0])
+def test_double_precision_does_not_hide_a_single_precision_part(x, failure):
+    fn = lambda x: x + sine(0)(x.astype(np.float32))
+    assert failure(ft.assert_numerical_grads, fn, [x], order=1)

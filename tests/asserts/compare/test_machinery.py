@@ -1,5 +1,6 @@
 """The shortcuts in comparing values never hide a bad element."""
 
+import contextlib
 import itertools
 
 import jax
@@ -140,3 +141,105 @@ def test_constants_are_not_rounded_to_pass(dtype):
     for rule in COMPARISONS:
         check_prefilter(rule, a, nudged, on_host=[1])
         check_prefilter(rule, nudged, a, on_host=[0])
+
+
+def test_half_precision_is_judged_as_the_rule_rounds_it():
+    a = np.arange(1024, 2048, dtype=np.float16) / 1024
+    for rtol in 0.00099, 0.0029, 0.01:
+        for steps in 1, 3, 11:
+            check_prefilter(rules.Close(rtol=rtol), a + np.float16(steps / 1024), a)
+    tiny = np.arange(1024).astype(np.uint16).view(np.float16)
+    check_prefilter(rules.Close(atol=8.9e-8, rtol=4e-4), np.roll(tiny, 1), tiny)
+    check_prefilter(rules.Close(atol=6e-8, rtol=8e-8), np.roll(tiny, 1), tiny)
+    check_prefilter(rules.Close(rtol=8e-8), np.float32(a) * np.float32(1 + 7e-8), a)
+
+
+def test_traced_number_is_not_a_string(failure):
+    check = jax.jit(lambda x: ft.assert_trees_all_equal(x, "1"))
+    assert failure(ft.chexify(check, async_check=False), 1)
+
+
+def objects(*items):
+    array = np.empty(len(items), object)
+    array[:] = items
+    return array
+
+
+NAN, INF, BIG, TINY = np.nan, np.inf, 2**70, np.float32(1e-45)
+TOP, DAY, NO_DAY = np.float32(3e38), np.datetime64(1, "D"), np.datetime64("NaT", "D")
+close, ulp = ft.assert_trees_all_close, ft.assert_trees_all_close_ulp
+
+
+@pytest.mark.parametrize(
+    ("check", "a", "b", "options", "passes"),
+    [
+        (ulp, TINY, -TINY, {"maxulp": 1}, False),
+        (ulp, -TINY, TINY, {"maxulp": 2}, True),
+        (ulp, np.complex64(TINY * 1j), np.complex64(0), {}, True),
+        (ulp, np.complex64(TINY * 2j), np.complex64(0), {}, False),
+        (ulp, np.complex64(TINY * 2), np.complex64(0), {}, False),
+        (close, 1.0, INF, {}, False),
+        (close, -INF, INF, {"atol": INF}, False),
+        (close, TOP, -TOP, {"rtol": 0, "atol": 5.9e38}, False),
+        (close, TOP, -TOP, {"rtol": 0, "atol": 6.1e38}, True),
+        (close, TOP, -TOP, {"rtol": 1.99}, False),
+        (close, objects(3 + 4j), objects(3 - 4j), {}, False),
+        (close, objects(3 + 4j), objects(0), {"atol": 4.99}, False),
+        (close, objects(3 + 4j), objects(0), {"atol": 5.01}, True),
+        (close, BIG, NAN, {}, False),
+        (close, NAN, BIG, {}, False),
+        (close, objects(NAN), NAN, {}, True),
+        (close, objects(NAN), NAN, {"equal_nan": False}, False),
+        (close, DAY, NO_DAY, {}, False),
+        (close, NO_DAY, DAY, {}, False),
+        (close, NO_DAY, NO_DAY, {}, True),
+        (close, NO_DAY, NO_DAY, {"equal_nan": False}, False),
+        (close, objects(np.ones(2), 1), objects(np.ones(2), 1), {}, True),
+        (close, objects(np.ones(2), 1), objects(np.zeros(2), 1), {}, False),
+        (close, objects(np.ones(2), 1), objects(np.ones((1, 2)), 1), {}, False),
+        (close, objects(np.ones(1), 1), objects(1, 1), {}, False),
+        (ft.assert_is_divisible, 1, INF, {}, False),
+        (ft.assert_is_divisible, 0, INF, {}, True),
+    ],
+)
+def test_corners_of_the_rules(check, a, b, options, passes):
+    with contextlib.nullcontext() if passes else pytest.raises(AssertionError):
+        check(a, b, **options)
+
+
+def test_key_is_not_its_bytes(failure):
+    assert "dtypes differ" in failure(close, jax.random.key(0), np.zeros((), "V8"))
+
+
+def test_each_field_of_a_record_must_be_finite(failure):
+    records = np.zeros(3, [("a", "f4"), ("b", "f4", 2)])
+    ft.assert_tree_all_finite(records)
+    records["b"][2, 1] = NAN
+    assert "first at [2]" in failure(ft.assert_tree_all_finite, records)
+
+
+@pytest.mark.parametrize("specs", [("d", "d"), ("d", ("d", "m")), (("d", "m"), "d")])
+@pytest.mark.parametrize("at", [0, 3, 5, 7])
+def test_bad_element_in_any_shard(specs, at, four_devices, put, failure):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "m"))
+    values = np.arange(8.0), np.where(np.arange(8) == at, -1, np.arange(8.0))
+    a, b = (put(mesh, jax.P(s), x) for s, x in zip(specs, values, strict=True))
+    assert f"1 of 8 elements, worst at [{at}]" in failure(close, a, b)
+
+
+def test_second_of_two_copies_is_read(four_devices, failure):
+    pair = jax.devices()[:2]
+    sharding = jax.NamedSharding(jax.sharding.Mesh(pair, "d"), jax.P())
+    held = list(map(jax.device_put, [1.0, NAN], pair))
+    x = jax.make_array_from_single_device_arrays((), sharding, held)
+    assert "copy on cpu:1" in failure(ft.assert_tree_all_finite, x)
+    assert "copy on cpu:1" in failure(close, x, np.float32(1))
+
+
+def test_keys_in_one_buffer(failure):
+    with ft.fake_mesh(8):
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+        keys = jax.random.split(jax.random.key(0), 8)
+        a, b = jax.device_put([keys, keys.at[5].set(keys[0])], sharding)
+        close(a, keys)
+        assert "1 of 8 elements, first at [5]: key" in failure(close, a, b)
