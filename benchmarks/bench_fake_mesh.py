@@ -15,7 +15,7 @@ import faketools
 
 MESHES = [(4, 2), (128, 8), (512, 8)]
 MOST_REAL_DEVICES = 1024
-WIDTH, HIDDEN, LAYERS = 512, 256, 2
+WIDTH, HIDDEN, LAYERS = 512, 128, 2
 ROWS_PER_DEVICE = 2
 # The two matrices of a layer are split by column and by row over "model".
 LAYER_SPECS = P("data", "model"), P("model", "data")
