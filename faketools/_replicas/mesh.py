@@ -37,9 +37,9 @@ def fold(
 
 
 def _stacked(spread: Spread, aval: Aval) -> Stacked:
-    array, dtype = spread.by_device, getattr(aval, "dtype", None)
-    if is_key_dtype(dtype):
-        array = jax.random.wrap_key_data(array, dtype=dtype)
+    array = spread.by_device
+    if isinstance(aval, jax.core.ShapedArray) and is_key_dtype(aval.dtype):
+        array = jax.random.wrap_key_data(array, dtype=aval.dtype)
     return Stacked(array, tuple(Axis(*axis) for axis in spread.axes))
 
 

@@ -1,7 +1,9 @@
 """The devices, the lifecycle, and how fake_mesh works with the rest of faketools."""
 
+import functools
 import gc
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -130,6 +132,26 @@ def test_an_array_outlives_the_fake_and_then_nothing_is_left_patched():
         del x
         assert names() == before
     """)
+
+
+def test_keys_and_refs_outlive_the_fake():
+    with ft.fake_mesh(8):
+        mesh = Mesh(jax.devices(), "a")
+        key, ref = on(mesh, value=jax.random.key(0)), jax.new_ref(on(mesh, "a"))
+    assert jax.random.bits(key) == jax.random.bits(jax.random.key(0))
+    del key
+    ref[...] += 1
+    np.testing.assert_array_equal(ref[...], VALUE + 1)
+
+
+def test_a_dropped_function_frees_what_it_closed_over(grid):
+    constant = np.ones((8, 8), np.float32)
+    alive = weakref.ref(constant)
+    jax.jit(functools.partial(jnp.add, constant))(on(grid, "a"))
+    del constant
+    for _ in range(3):  # Each of JAX's caches lets go of the key of the next.
+        gc.collect()
+    assert alive() is None
 
 
 def test_a_dropped_array_frees_its_buffer_without_the_collector(grid):

@@ -2,18 +2,22 @@
 
 import functools
 import math
+import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, Sharding, make_single_device_sharding
+from jax.experimental.layout import Format
+from jax.sharding import AbstractMesh, Mesh, Sharding
 from numpy.typing import NDArray
 
 from faketools._jax.patches import host_sync
 from faketools._jax.patches.mesh.devices import on_stand_ins, real_device
+from faketools._jax.patches.mesh.types import ArrayImpl, Shard
 from faketools._jax.private import private
+from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
 
@@ -44,10 +48,12 @@ class MeshArray(jax.Array):
     __hash__ = None  # type: ignore[assignment]
 
     # The whole value for each coordinate on the label's `spread_axes`.
-    by_device: Any = None
+    by_device: ArrayImpl
+    # Called when JAX is about to compute with an array.
+    before_use: ClassVar[Callable[["MeshArray"], None]]
     _npy_value: NDArray[np.generic] | None = None
 
-    def __init__(self, buffer: Any, label: Label) -> None:
+    def __init__(self, buffer: ArrayImpl, label: Label) -> None:
         self.buffer = buffer
         self.label = label
 
@@ -58,11 +64,17 @@ class MeshArray(jax.Array):
 
     @property
     def aval(self) -> Aval:
+        MeshArray.before_use(self)
         return _placed(self.buffer.aval, self.label.sharding)
 
     @property
+    def format(self) -> Format:
+        MeshArray.before_use(self)  # This is all that JAX reads of a Ref's array.
+        return Format(self.buffer.format.layout, self.label.sharding)
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return cast(tuple[int, ...], self.buffer.shape)
+        return self.buffer.shape
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
@@ -99,20 +111,21 @@ class MeshArray(jax.Array):
         return [shard.data for shard in self.addressable_shards]
 
     @property
-    def addressable_shards(self) -> list[Any]:
+    def addressable_shards(self) -> list[Shard]:
         self._check_if_deleted()
         # The shards refer to a twin, so that they and this array form no cycle.
         if "_shards" not in vars(self):
             whole, shard = MeshArray(self.buffer, self.label), _shard_type()
-            whole.by_device = self.by_device
+            if self.label.spread_axes:
+                whole.by_device = self.by_device
             self._shards = [
                 shard(device, self.sharding, self.shape, whole=whole)
                 for device in self.sharding._device_assignment
             ]
         return self._shards
 
-    def addressable_data(self, index: int) -> jax.Array:
-        return cast(jax.Array, self.addressable_shards[index].data)
+    def addressable_data(self, index: int) -> "MeshArray":
+        return cast(MeshArray, self.addressable_shards[index].data)
 
     def block_until_ready(self) -> "MeshArray":
         self.buffer.block_until_ready()
@@ -130,7 +143,7 @@ class MeshArray(jax.Array):
             raise ValueError("Only an array on one device has a buffer pointer.")
         return cast(int, self.buffer.unsafe_buffer_pointer())
 
-    def __dlpack__(self, **options: object) -> object:
+    def __dlpack__(self, **options: Any) -> object:
         return self._only_buffer().__dlpack__(**options)
 
     def __dlpack_device__(self) -> object:
@@ -140,12 +153,12 @@ class MeshArray(jax.Array):
         """Notes that what devices hold is not the same along `axes`."""
         mesh = getattr(self.sharding, "mesh", None)
         if mesh and set(axes) <= set(all_axes(mesh)):
-            self.by_device = by_device
+            self.by_device = buffer_of(by_device)
             self.label = self.label._replace(spread_axes=axes)
         else:
             mark_unknown(self, frozenset({Aspect.COPIES}))
 
-    def _only_buffer(self) -> Any:
+    def _only_buffer(self) -> ArrayImpl:
         if self.sharding.num_devices > 1:
             raise BufferError("Only an array on one device can be shared by DLPack.")
         return self.buffer
@@ -164,7 +177,6 @@ class MeshArray(jax.Array):
 
 
 _FROM_THE_BUFFER = (
-    "_pjrt_layout",
     "delete",
     "is_deleted",
     "is_ready",
@@ -173,8 +185,8 @@ _FROM_THE_BUFFER = (
 )
 
 
-def buffer_of(value: Any) -> Any:
-    return value.buffer if type(value) is MeshArray else value
+def buffer_of(value: jax.Array) -> ArrayImpl:
+    return value.buffer if type(value) is MeshArray else cast(ArrayImpl, value)
 
 
 def label_of(array: jax.Array) -> Label:
@@ -194,7 +206,7 @@ def mesh_array_in(value: object) -> MeshArray | None:
     return None
 
 
-def all_axes(mesh: Mesh) -> Axes:
+def all_axes(mesh: Mesh | AbstractMesh) -> Axes:
     return tuple((i, name, size) for i, (name, size) in enumerate(mesh.shape.items()))
 
 
@@ -217,7 +229,7 @@ def mark_unknown(value: object, aspects: frozenset[Aspect]) -> None:
 def from_host(value: NDArray[np.generic], weak_type: bool, label: Label) -> jax.Array:
     """Returns an array that may share the memory of `value`."""
     device = real_device(label.sharding._internal_device_list[0])
-    where = make_single_device_sharding(device, memory_kind=label.sharding.memory_kind)
+    where = single_device_sharding(device, memory_kind=label.sharding.memory_kind)
     aval = jax.core.ShapedArray(value.shape, value.dtype, weak_type)
     put = private("lib", "xla_client").batched_device_put
     buffer = put(aval, where, [value], [device], label.committed, enable_x64=True)
@@ -233,12 +245,12 @@ def _placed(aval: Aval, sharding: Sharding) -> Aval:
     return cast(Aval, private("core", "update_aval_with_sharding")(aval, sharding))
 
 
-def _data_of(shard: Any, whole: MeshArray) -> jax.Array:
+def _data_of(shard: Shard, whole: MeshArray) -> jax.Array:
     whole._check_if_deleted()
     sharding: Any = whole.sharding
     if Aspect.COPIES in whole.label.unknown:
         raise NotImplementedError(f"This shard cannot be read: {COPIES_WERE_FOLDED}.")
-    alone = make_single_device_sharding(shard.device, memory_kind=sharding.memory_kind)
+    alone = single_device_sharding(shard.device, memory_kind=sharding.memory_kind)
     if is_unreduced(sharding):
         sharding = sharding.update(spec=sharding.spec.partitions)
     index = sharding.devices_indices_map(whole.shape)[shard.device]
@@ -259,7 +271,7 @@ def _coordinates(mesh: Mesh) -> dict[jax.Device, tuple[int, ...]]:
 
 @functools.cache
 def _shard_type() -> type:
-    class Shard(private("array", "Shard")):  # type: ignore[misc]
+    class LazyShard(private("array", "Shard")):  # type: ignore[misc]
         """Cuts its data out of the whole array when asked, since few are ever read."""
 
         def __init__(
@@ -279,12 +291,12 @@ def _shard_type() -> type:
         def _data(self) -> jax.Array:
             return _data_of(self, self._whole)
 
-    return Shard
+    return LazyShard
 
 
 @functools.cache
 def register_array_type(before_use: Callable[[MeshArray], None]) -> None:
-    """Teaches JAX the type, for good. JAX calls `before_use` as it takes an array."""
+    """Teaches JAX the type, for good."""
     real = private("lib", "xla_client").ArrayImpl
     for name in _FROM_THE_BUFFER:
         setattr(MeshArray, name, _from_the_buffer(name))
@@ -292,11 +304,8 @@ def register_array_type(before_use: Callable[[MeshArray], None]) -> None:
         if name not in vars(MeshArray) and _is_written_in_python(member):
             setattr(MeshArray, name, member)
 
-    def aval_of(array: MeshArray) -> Aval:
-        before_use(array)
-        return array.aval
-
-    private("core", "pytype_aval_mappings")[MeshArray] = aval_of
+    MeshArray.before_use = before_use
+    private("core", "pytype_aval_mappings")[MeshArray] = operator.attrgetter("aval")
     private("dtypes", "register_canonicalize_value_handler")(MeshArray, None)
     constant = private("interpreters.mlir", "get_constant_handler")(real)
     private("interpreters.mlir", "register_constant_handler")(MeshArray, constant)

@@ -4,16 +4,25 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
-from jax.sharding import Sharding, make_single_device_sharding
+from jax.sharding import Sharding
 
+from faketools._jax.patches.mesh.types import Client, Memory
 from faketools._jax.patches.patch import wrapped
 from faketools._jax.private import private
+from faketools._jax.releases import single_device_sharding
 
 # The clients that belong to a fake mesh, and how many devices and slices each has.
-_sizes: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
+_sizes: weakref.WeakKeyDictionary[Client, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+class _Memory(str):
+    """In a list with stand-ins, jaxlib compares a memory with the name of its kind."""
+
+    __slots__ = ()
+    kind = property(str)
 
 
 class StandIn:
@@ -49,7 +58,7 @@ class StandIn:
         return self.real.default_memory()
 
     def addressable_memories(self) -> object:
-        return self.real.addressable_memories()
+        return [_Memory(memory.kind) for memory in self.real.addressable_memories()]
 
     def memory(self, kind: str) -> object:
         return self.real.memory(kind)
@@ -58,12 +67,12 @@ class StandIn:
         return self.real.memory_stats()
 
 
-def adopt(client: object, count: int, slices: int) -> None:
+def adopt(client: Client, count: int, slices: int) -> None:
     """Makes `client`, which has one device, the client of a fake mesh for good."""
     _sizes[client] = (count, slices)
 
 
-def is_adopted(client: object) -> bool:
+def is_adopted(client: Client | None) -> bool:
     return client is not None and client in _sizes
 
 
@@ -86,7 +95,7 @@ def buffer_sharding(sharding: Sharding) -> Sharding:
     if not on_stand_ins(sharding):
         return sharding
     device = real_device(sharding._internal_device_list[0])
-    return make_single_device_sharding(device, memory_kind=sharding.memory_kind)
+    return single_device_sharding(device, memory_kind=sharding.memory_kind)
 
 
 # Weak, so that a client that nobody uses is freed. A device keeps its identity for as
@@ -107,36 +116,31 @@ def _devices_of(real: jax.Device) -> tuple[jax.Device, ...]:
     return (real, *cast(Iterator[jax.Device], others))
 
 
-def _listed(original: Callable[..., list[jax.Device]], client: object) -> object:
+def _listed(original: Callable[..., list[jax.Device]], client: Client) -> object:
     devices = original(client)
     return list(_devices_of(devices[0])) if client in _sizes else devices
 
 
-def _counted(original: Callable[..., int], client: object) -> int:
+def _counted(original: Callable[..., int], client: Client) -> int:
     return _sizes[client][0] if client in _sizes else original(client)
 
 
-def _attribute(original: Callable[..., object], device: Any, name: str) -> object:
+def _attribute(
+    original: Callable[..., object], device: jax.Device, name: str
+) -> object:
     if name == "slice_index" and device.client in _sizes:
         return 0
     return original(device, name)
 
 
-class _Memory(str):
-    """In a list with stand-ins, jaxlib compares a memory with the name of its kind."""
-
-    __slots__ = ()
-    kind = property(str)
-
-
-def _memories(original: Callable[..., list[Any]], device: jax.Device) -> object:
+def _memories(original: Callable[..., list[Memory]], device: jax.Device) -> object:
     memories = original(device)
     return [_Memory(m.kind) for m in memories] if device.client in _sizes else memories
 
 
 def _default_layout(
     original: Callable[..., object],
-    client: object,
+    client: Client,
     dtype: object,
     shard_shape: Sequence[int],
     device: jax.Device,

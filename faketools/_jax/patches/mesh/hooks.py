@@ -4,12 +4,18 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
 from faketools._jax import unknowns
-from faketools._jax.patches.mesh import array, devices, executables, lowering, placement
+from faketools._jax.patches.mesh import (
+    array,
+    calls,
+    devices,
+    executables,
+    lowering,
+    placement,
+)
 from faketools._jax.private import private
 from faketools._jax.unknowns import Aspect
 from faketools._util.shared_patch import SharedPatch
@@ -22,7 +28,8 @@ def _apply(fold: lowering.Fold) -> Iterator[None]:
         devices.stand_ins_listed(),
         placement.placement_on_stand_ins(),
         lowering.lowering_folded(fold),
-        executables.executables_folded(),
+        executables.compiling_folded(),
+        calls.calling_folded(),
     ):
         yield
 
@@ -78,12 +85,14 @@ _SHARDING_WAS_GUESSED = (
 )
 
 
-def _why_unknown_of_program(program: Any, aspect: Aspect) -> str | None:
+def _why_unknown_of_program(
+    program: jax.stages.Lowered | jax.stages.Compiled, aspect: Aspect
+) -> str | None:
     if isinstance(program, jax.stages.Lowered):
         is_folded = lowering.program_of(program._lowering.stablehlo()) is not None
     else:
         executable = getattr(program._executable, "xla_executable", None)
-        if type(executable) is not executables.FoldedExecutable:
+        if not isinstance(executable, executables.FoldedExecutable):
             return None
         if aspect is Aspect.SHARDING and executable.is_guess:
             return _SHARDING_WAS_GUESSED

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
-from jax.sharding import make_single_device_sharding
 
 from faketools._jax import meshes
 from faketools._jax.patches.mesh.array import Axes
 from faketools._jax.patches.mesh.devices import is_adopted
+from faketools._jax.patches.mesh.types import LoweringParameters, LoweringResult, Module
 from faketools._jax.patches.patch import wrapped
 from faketools._jax.private import private, private_module
+from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
 
 _MLIR = "interpreters.mlir"
@@ -61,8 +62,8 @@ class Results(NamedTuple):
 
 # Applies a jaxpr to whole arrays, some of which (by index) are spread.
 Fold = Callable[[Jaxpr, Sequence[jax.Array], dict[int, Spread]], Results]
-# Which arguments are spread, by index, and over what.
-SpreadArguments = tuple[tuple[int, Axes], ...]
+# Which arguments or results are spread, by index, and over what.
+SpreadValues = tuple[tuple[int, Axes], ...]
 
 
 class Folded(NamedTuple):
@@ -72,23 +73,25 @@ class Folded(NamedTuple):
     its results it gives `by_device` and the flag of each in `spread_results`.
     """
 
-    lowered: Any
-    spread_results: dict[int, Axes]
-    extra_avals: Sequence[Aval]
+    module: Module | None
+    callbacks: Sequence[object]
+    keepalive: object = None
+    spread_results: SpreadValues = ()
+    extra_avals: Sequence[Aval] = ()
 
 
 class Program(NamedTuple):
     folded: Folded
     # Folds again for spread arguments. It gives None if JAX has dropped the jaxpr.
-    refold: Callable[[SpreadArguments], Folded | None]
+    refold: Callable[[SpreadValues], Folded | None]
     # Whether real devices would choose shardings with Shardy, as we do.
     uses_shardy: bool
 
 
-_programs: weakref.WeakKeyDictionary[object, Program] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Module, Program] = weakref.WeakKeyDictionary()
 
 
-def program_of(module: object) -> Program | None:
+def program_of(module: Module) -> Program | None:
     """Takes the MLIR module that real devices would get."""
     return _programs.get(module)
 
@@ -122,8 +125,12 @@ def _emit_callback(
 
 
 def _lower(
-    fold: Fold, original: Callable[..., Any], name: str, jaxpr: Jaxpr, **options: Any
-) -> object:
+    fold: Fold,
+    original: Callable[..., LoweringResult],
+    name: str,
+    jaxpr: Jaxpr,
+    **options: Any,
+) -> LoweringResult:
     parameters = options["lowering_parameters"]
     has_primitive = private("dispatch", "jaxpr_has_primitive")
     if not (
@@ -142,20 +149,34 @@ def _lower(
     # JAX keeps the module while the jaxpr lives, so the reverse would keep both.
     weak_jaxpr = weakref.ref(jaxpr)
 
-    def fold_for(spread: SpreadArguments) -> Folded | None:
+    def fold_for(spread: SpreadValues) -> Folded | None:
         if (source := weak_jaxpr()) is None:
             return None
         on_one, spread_results = _trace(fold, source, options, spread)
-        with meshes.no_mesh(), warnings.catch_warnings():
-            # The real lowering has said which donations real devices could not use.
-            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        with meshes.no_mesh(), _no_warning_on_donation(options["donated_args"]):
             lowered = original(name, on_one, **_for_one_device(on_one, options))
-        extra = on_one.out_avals[len(source.out_avals) :]
-        return Folded(lowered, spread_results, extra)
+        return Folded(
+            lowered.module,
+            lowered.host_callbacks,
+            lowered.keepalive,
+            spread_results,
+            on_one.out_avals[len(source.out_avals) :],
+        )
 
     folded = cast(Folded, fold_for(()))
     _programs[real.module] = Program(folded, fold_for, was_on)
-    return folded.lowered._replace(module=real.module)
+    return real._replace(host_callbacks=list(folded.callbacks))
+
+
+@contextlib.contextmanager
+def _no_warning_on_donation(donated: Sequence[bool]) -> Iterator[None]:
+    """The real lowering has said which donations real devices could not use."""
+    if not any(donated):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        yield
 
 
 @contextlib.contextmanager
@@ -167,16 +188,18 @@ def _shardy_on() -> Iterator[bool]:
         yield False
 
 
-def _with_placeholders(parameters: Any) -> object:
+def _with_placeholders(parameters: LoweringParameters) -> LoweringParameters:
     parallel = private_module("lax.parallel")
-    rules = [(getattr(parallel, p, None), _placeholder) for p in _NOT_FOR_CPUS]
-    return dataclasses.replace(
-        parameters,
-        override_lowering_rules=(*(parameters.override_lowering_rules or ()), *rules),
+    rules: Any = (
+        *(parameters.override_lowering_rules or ()),
+        *((getattr(parallel, name, None), _placeholder) for name in _NOT_FOR_CPUS),
     )
+    return dataclasses.replace(parameters, override_lowering_rules=rules)
 
 
-def _placeholder(context: LoweringRuleContext, *operands: object, **_: object) -> Any:
+def _placeholder(
+    context: LoweringRuleContext, *operands: object, **_: object
+) -> object:
     to_type = functools.partial(
         private(_MLIR, "aval_to_ir_type"), context.module_context
     )
@@ -190,22 +213,22 @@ def _placeholder(context: LoweringRuleContext, *operands: object, **_: object) -
 
 
 def _trace(
-    fold: Fold, jaxpr: Jaxpr, options: dict[str, Any], spread: SpreadArguments
-) -> tuple[Jaxpr, dict[int, Axes]]:
+    fold: Fold, jaxpr: Jaxpr, options: dict[str, Any], spread: SpreadValues
+) -> tuple[Jaxpr, SpreadValues]:
     avals = [_without_mesh(aval) for aval in options["in_avals"]]
     # Hoisted constants come first. They stay arguments, though they are not read.
     first, count = options["num_const_args"], len(avals)
     for index, axes in spread:
         data = private("core", "physical_aval")(avals[index])
         avals.append(meshes.retyped(data, (*(axis[2] for axis in axes), *data.shape)))
-    spread_results = {}
+    spread_results = []
 
     def on_one_device(*args: jax.Array) -> list[jax.Array]:
         pairs = zip(spread, args[count:], strict=True)
         spreads = {i - first: Spread(axes, by_device) for (i, axes), by_device in pairs}
         wholes, results = fold(jaxpr, args[first:count], spreads)
         for index, ((axes, by_device), differs) in results.items():
-            spread_results[index] = axes
+            spread_results.append((index, axes))
             wholes += [by_device, differs]
         return wholes
 
@@ -214,7 +237,7 @@ def _trace(
     trace = private("interpreters.partial_eval", "trace_to_jaxpr_dynamic")
     with meshes.no_mesh():
         traced, _, constants = trace(function, avals)
-    return type(jaxpr)(traced, constants), spread_results
+    return type(jaxpr)(traced, constants), tuple(spread_results)
 
 
 def _without_mesh(aval: Aval) -> Aval:
@@ -241,7 +264,7 @@ def _for_one_device(jaxpr: Jaxpr, options: dict[str, Any]) -> dict[str, object]:
         changed[name] = [
             None
             if each is None or options["all_default_mem_kind"]
-            else make_single_device_sharding(device, memory_kind=each.memory_kind)
+            else single_device_sharding(device, memory_kind=each.memory_kind)
             for each in options[name]
         ]
     for defaults, avals in (

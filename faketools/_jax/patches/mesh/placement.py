@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding, make_single_device_sharding
+from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from faketools._jax.patches.mesh.array import (
@@ -25,8 +26,10 @@ from faketools._jax.patches.mesh.devices import (
     buffer_sharding,
     on_stand_ins,
 )
+from faketools._jax.patches.mesh.types import Transfer
 from faketools._jax.patches.patch import patched_item, wrapped
-from faketools._jax.private import private
+from faketools._jax.private import member, private
+from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
 
@@ -61,14 +64,16 @@ def shard_buffers(
 
 
 def _result_handler(
-    original: Callable[..., Any], aval: Any, sharding: Sharding, committed: bool
+    original: Callable[..., Any],
+    aval: jax.core.ShapedArray,
+    sharding: Sharding,
+    committed: bool,
 ) -> object:
     if not on_stand_ins(sharding) or aval.dtype == jax.dtypes.float0:
         return original(aval, buffer_sharding(sharding), committed)
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
-        return original(
-            aval, sharding, committed
-        )  # It comes back with the data's type.
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+        # JAX comes back here for the keys' data.
+        return original(aval, sharding, committed)
     plain = jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
     label = Label(sharding, committed)
     handler = original(plain, buffer_sharding(sharding), True)
@@ -86,7 +91,7 @@ def _device_put(
 ) -> object:
     target = device
     if isinstance(device, jax.Device):
-        target = make_single_device_sharding(device)
+        target = single_device_sharding(device)
     if not (
         on_stand_ins(getattr(x, "sharding", None))
         or on_stand_ins(target)
@@ -111,13 +116,13 @@ def _reorder(
         return _carry_out(move, keeps_sharding=False)
 
 
-def _carry_out(move: Any, *, keeps_sharding: bool) -> object:
+def _carry_out(move: Transfer, *, keeps_sharding: bool) -> object:
     """Makes a transfer that JAX has planned, and passes on what is unknown."""
     source, copy = move.x, move.copy_semantics
     stays = getattr(source, "sharding", None) == move.s
     if isinstance(source, jax.Array) and not stays:
         # Other devices get their own memory, which outlives a donation of this one.
-        copy = type(copy).ALWAYS_COPY
+        copy = private("lib", "xla_client").ArrayCopySemantics.ALWAYS_COPY
     [buffer] = private(_PXLA, "shard_args")([move.s], [None], [copy], [source])
     result = move.result_handler(buffer)
     unknown = unknown_about(source, spread_kept=stays)
@@ -130,7 +135,7 @@ def _carry_out(move: Any, *, keeps_sharding: bool) -> object:
 
 def _batched_device_put(
     original: Callable[..., object],
-    aval: Any,
+    aval: jax.core.ShapedArray,
     sharding: Sharding,
     xs: Sequence[jax.Array],
     devices: Sequence[jax.Device],
@@ -144,7 +149,10 @@ def _batched_device_put(
 
 
 def _assemble(
-    aval: Any, label: Label, pieces: Sequence[jax.Array], devices: Sequence[jax.Device]
+    aval: jax.core.ShapedArray,
+    label: Label,
+    pieces: Sequence[jax.Array],
+    devices: Sequence[jax.Device],
 ) -> jax.Array:
     """Joins one piece for each device. Its value is that of the first copies."""
     indices = label.sharding.devices_indices_map(aval.shape)
@@ -187,9 +195,8 @@ def _keep_copies(
     indices = sharding.devices_indices_map(first.shape)
     for position, device in np.ndenumerate(sharding.mesh.devices):
         if device in others:
-            by_device[*(position[a[0]] for a in axes), *indices[device]] = others[
-                device
-            ]
+            coordinates = (position[axis[0]] for axis in axes)
+            by_device[*coordinates, *indices[device]] = others[device]
     where = Label(buffer_sharding(sharding), True)
     array.spread_over(axes, from_host(by_device, array.weak_type, where))
 
@@ -211,12 +218,10 @@ def _from_single_device_arrays(
         raise ValueError(f"{name} takes concrete arrays, not tracers.")
     dtype = private("array", "_get_and_check_dtype")(arrays, dtype, name)
     aval = jax.core.ShapedArray(shape, dtype)
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         return original(shape, sharding, arrays, dtype=dtype)
-    check = private("lib", "xla_client").ArrayImpl._check_and_rearrange
-    if not isinstance(
-        vars(private("lib", "xla_client").ArrayImpl)[check.__name__], staticmethod
-    ):
+    check = member(private("lib", "xla_client").ArrayImpl, "_check_and_rearrange")
+    if not isinstance(check, staticmethod):  # Older JAX takes a `self`, and ignores it.
         check = functools.partial(check, None)
     ordered = check(arrays, sharding, aval)
     return _assemble(aval, Label(sharding, True), ordered, sharding._device_assignment)
@@ -224,7 +229,7 @@ def _from_single_device_arrays(
 
 def _keys_from_single_device_arrays(
     original: Callable[..., jax.Array],
-    aval: Any,
+    aval: jax.core.ShapedArray,
     sharding: Sharding,
     arrays: Sequence[jax.Array],
     committed: bool,
@@ -239,7 +244,9 @@ def _keys_from_single_device_arrays(
     return jax.random.wrap_key_data(data, dtype=aval.dtype)
 
 
-def _for_buffers(original: Callable[..., object], arrays: Sequence[object]) -> object:
+def _for_buffers(
+    original: Callable[..., object], arrays: Sequence[jax.Array]
+) -> object:
     return original([buffer_of(each) for each in arrays])
 
 
@@ -249,7 +256,7 @@ def placement_on_stand_ins() -> Iterator[None]:
     handlers = private(_PXLA, "global_result_handlers")
     token = private("core", "AbstractToken")
     make_array = "make_array_from_single_device_arrays"
-    key_rules = jax.eval_shape(jax.random.key, 0).dtype._rules
+    key_rules = private("random.prng", "KeyTyRules")
     with contextlib.ExitStack() as stack:
         for owner, name, wrapper in (
             (_PXLA, "shard_args", _shard_args),

@@ -6,19 +6,26 @@ jaxlib lets us run by themselves.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from faketools._jax.patches.mesh.types import (
+    HloSharding,
+    Module,
+    Operation,
+    PassManager,
+    SymbolTable,
+)
 from faketools._jax.private import private
 
 
 class Signature(NamedTuple):
     """One of XLA's `HloSharding`s for each argument and each result."""
 
-    arguments: list[Any]
-    results: list[Any]
+    arguments: list[HloSharding]
+    results: list[HloSharding]
 
 
 class _Part(NamedTuple):
@@ -37,7 +44,7 @@ _PASSES = (
 )
 
 
-def propagate(module: Any) -> Signature | None:
+def propagate(module: Module) -> Signature | None:
     """Returns None if the passes do not accept the program."""
     with module.context:
         program = module.operation.clone()
@@ -48,7 +55,8 @@ def propagate(module: Any) -> Signature | None:
         return _signature_of(program)
 
 
-def _pass_manager() -> Any:
+def _pass_manager() -> PassManager:
+    parse: Callable[[str], PassManager]
     parse = private("lib.mlir", "passmanager").PassManager.parse
     try:
         return parse(_PASSES)
@@ -57,17 +65,17 @@ def _pass_manager() -> Any:
         return parse(_PASSES)
 
 
-def declared(module: Any) -> Signature:
+def declared(module: Module) -> Signature:
     """Returns what the program itself says. Where it is silent, that is replicated."""
     with module.context:
         return _signature_of(module.operation)
 
 
-def _signature_of(program: Any) -> Signature:
+def _signature_of(program: Operation) -> Signature:
     symbols = private("lib.mlir", "ir").SymbolTable(program)
     main = symbols["main"]
 
-    def read(name: str, count: int) -> list[Any]:
+    def read(name: str, count: int) -> list[HloSharding]:
         listed = main.attributes[name] if name in main.attributes else [{}] * count
         return [_hlo_sharding(attributes, symbols) for attributes in listed]
 
@@ -77,7 +85,7 @@ def _signature_of(program: Any) -> Signature:
     )
 
 
-def _hlo_sharding(attributes: Any, symbols: Any) -> Any:
+def _hlo_sharding(attributes: Any, symbols: SymbolTable) -> HloSharding:
     xla, sdy = private("lib", "xla_client"), private("lib.mlir.dialects", "sdy")
     if "sdy.sharding" not in attributes:
         return xla.HloSharding.replicate()
@@ -106,7 +114,7 @@ def _tiled(
     tiles: list[list[_Part]],
     unreduced: list[_Part],
     device_ids: list[int],
-) -> Any:
+) -> HloSharding:
     """Splits each dimension over its parts of the mesh, and copies over the rest."""
     xla = private("lib", "xla_client")
     used = [p for p in itertools.chain(*tiles, unreduced) if p.stop > p.start]
