@@ -249,8 +249,10 @@ def lower(
         ctx.module_context.add_keepalive(_AfterRun(check.after_run))
     context = ctx.module_context.axis_context
     devices = getattr(context, "device_assignment", None)
-    if devices and (reason := why_unknown(devices[0], Aspect.VALUES)):
-        raise check.refusal(reason)
+    backend = ctx.module_context.backend
+    for device in (devices or (backend.devices() if backend else ()))[:1]:
+        if reason := why_unknown(device, Aspect.VALUES):
+            raise check.refusal(reason)
     if hasattr(context, "manual_axes"):  # Inside pmap or shard_map.
         mesh, manual = context.mesh.abstract_mesh, context.manual_axes
     else:
