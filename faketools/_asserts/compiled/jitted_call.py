@@ -232,4 +232,5 @@ class _Jitted:
             return (result, arrays_of(updates)) if updates else result
 
         function.__name__ = self.__name__
-        return jax.jit(function).lower(*map(arrays_of, args))
+        lowered: Lowered = jax.jit(function).lower(*map(arrays_of, args))
+        return lowered

@@ -3,7 +3,7 @@
 import collections
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Unpack
+from typing import Unpack, cast
 
 import jax
 import numpy as np
@@ -94,7 +94,7 @@ def _dtypes(dtype: DTypeLike | Sequence[DTypeLike]) -> list[str]:
     try:
         # NumPy would take None and `float` for float64, which is rarely meant.
         if given and not any(each is None or each is float for each in given):
-            return [np.dtype(each).name for each in given]
+            return [np.dtype(cast(DTypeLike, each)).name for each in given]
     except TypeError:
         pass
     raise Misuse(

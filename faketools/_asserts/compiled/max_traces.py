@@ -197,10 +197,12 @@ def _described(
         except (TypeError, ValueError):  # A static argument need not be a valid tree.
             described[name] = argument
             continue
-        if structure.node_data():
+        if not jax.tree_util.treedef_is_leaf(structure) or not flat:
             described[f"structure of {name}"] = structure
         for path, leaf in flat:
-            is_array = isinstance(leaf, jax.Array | np.ndarray)
+            is_array = isinstance(
+                leaf, jax.Array | np.ndarray | jax.Ref | jax.core.Tracer
+            )
             described[name + jax.tree_util.keystr(path)] = (
                 _ArrayText(_array_text(leaf)) if is_array else leaf
             )

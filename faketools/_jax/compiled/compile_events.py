@@ -11,7 +11,7 @@ import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -196,7 +196,7 @@ def _describe(
     compilation.lowering, compilation.function = id(lowering), function
     compilation.definition = debug_info.func_src_info or ""
     avals = details["all_args_info"].in_avals
-    names = debug_info.safe_arg_names(len(avals))
+    names: Sequence[str] = debug_info.safe_arg_names(len(avals))
     if function and function.leaf_names is not None:
         compilation.name, compilation.definition = function.name, function.definition
         names = function.leaf_names

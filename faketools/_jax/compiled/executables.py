@@ -57,7 +57,7 @@ def formats(compiled: jax.stages.Compiled) -> tuple[list[Format], list[Format]]:
     parts, constants = _parts(compiled), len(compiled._params.const_args)
     given = map(Format, parts.xla_in_layouts, parts.input_shardings)
     used = dict(zip(sorted(parts.kept_var_idx), given, strict=False))
-    count = compiled.in_tree.num_leaves
+    count = len(jax.tree.leaves(compiled.args_info))
     results = list(map(Format, parts.xla_out_layouts, parts.output_shardings))
     # Writes to Refs are results for XLA, but not for the caller.
     written = parts.mut.out_mut if parts.mut else [None] * len(results)
@@ -80,11 +80,16 @@ def moved(sharding: Sharding, new_device: Mapping[jax.Device, jax.Device]) -> Sh
         grid = np.array(devices).reshape(mesh.axis_sizes)
         return sharding.update(mesh=Mesh(grid, mesh.axis_names, mesh.axis_types))
     memory = sharding.memory_kind
+    result: Sharding
     if len(devices) == 1:
-        return jax.sharding.make_single_device_sharding(devices[0], memory_kind=memory)
-    return private("sharding_impls", "GSPMDSharding")(
-        devices, sharding._hlo_sharding, memory_kind=memory
-    )
+        result = jax.sharding.make_single_device_sharding(
+            devices[0], memory_kind=memory
+        )
+    else:
+        tiling = getattr(sharding, "_hlo_sharding")  # noqa: B009
+        general = private("sharding_impls", "GSPMDSharding")
+        result = general(devices, tiling, memory_kind=memory)
+    return result
 
 
 def reloaded(

@@ -3,12 +3,12 @@
 import re
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
 from faketools._jax import jaxprs
-from faketools._jax.types import Equation
+from faketools._jax.types import Aval, Equation
 
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 _FRAME_OR_NAME = re.compile(rf"{_STRING}\({_STRING}:(\d+)|{_STRING}")
@@ -72,10 +72,9 @@ def stack_of_failed_lowering(error: BaseException) -> list[Frame]:
 
 def _traced_function(jaxpr: object) -> Function:
     def operation(equation: Equation) -> Operation:
-        types = (getattr(v.aval, "inner_aval", v.aval) for v in equation.invars)
         return Operation(
             equation.primitive.name,
-            lambda: [Operand(str(t.dtype), t.shape) for t in types],
+            lambda: [_traced_operand(each.aval) for each in equation.invars],
             lambda: _traced_origin(equation),
             list(map(_traced_function, jaxprs.inner_jaxprs(equation.params))),
         )
@@ -84,19 +83,23 @@ def _traced_function(jaxpr: object) -> Function:
     return Function(id(equations), lambda: map(operation, equations))
 
 
+def _traced_operand(aval: Aval) -> Operand:
+    """Takes the type of an array, or of a kernel's Ref."""
+    return Operand(str(getattr(aval, "dtype", aval)), getattr(aval, "shape", ()))
+
+
 def _traced_origin(equation: Equation) -> Origin:
     source = equation.source_info
-    frames = source.traceback.frames if source.traceback else ()
+    frames = getattr(source.traceback, "frames", ())
     stack = [Frame(f.file_name, f.line_num, f.function_name) for f in frames]
     return Origin(stack, str(source.name_stack))
 
 
-_MlirOperation = Any  # jaxlib has no types for MLIR's bindings.
-
-
 class _Module:
+    """jaxlib has no types for the MLIR objects that this reads."""
+
     def __init__(self, lowered: jax.stages.Lowered) -> None:
-        self._module: _MlirOperation = lowered.compiler_ir("stablehlo")
+        self._module = cast(Any, lowered.compiler_ir("stablehlo"))
         self._functions = {
             each.attributes["sym_name"].value: each
             for each in self._module.body.operations
@@ -106,14 +109,14 @@ class _Module:
     def function(self, name: str) -> Function:
         return Function(name, lambda: self._inside(self._functions[name]))
 
-    def _inside(self, parent: _MlirOperation) -> Iterator[Operation]:
+    def _inside(self, parent: Any) -> Iterator[Operation]:
         for region in parent.regions:
             for block in region.blocks:
                 for each in block.operations:
                     yield self._operation(each.operation)
                     yield from self._inside(each.operation)
 
-    def _operation(self, op: _MlirOperation) -> Operation:
+    def _operation(self, op: Any) -> Operation:
         name, callees = op.name, []
         if name == "stablehlo.custom_call":
             name = op.attributes["call_target_name"].value

@@ -1,7 +1,7 @@
 """Finds the arrays that are views of one device buffer."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,17 +12,16 @@ from faketools._jax.private import private
 
 def sharing(arrays: Mapping[int, object]) -> dict[int, int]:
     """Maps each array that shares a buffer with others to one of those."""
-    owners: dict[Hashable, list[tuple[int, jax.Array]]] = {}
+    latest: dict[Hashable, tuple[int, jax.Array]] = {}
     twins: dict[int, int] = {}
     for i, array in arrays.items():
         for place, piece in _pieces(array):
-            earlier = owners.setdefault(place, [])
-            same = (j for j, other in earlier if _is_one_buffer(piece, other))
-            if (twin := next(same, i)) != i:
+            twin, other = latest.get(place, (i, piece))
+            if twin != i and _is_one_buffer(piece, other):
                 twins[i] = twin
                 twins.setdefault(twin, i)
                 break
-            earlier.append((i, piece))
+            latest[place] = i, piece
     return twins
 
 
@@ -46,9 +45,9 @@ def _is_one_buffer(a: jax.Array, b: jax.Array) -> bool:
     A CPU wraps a NumPy array without copying it, so two buffers can have one address
     where an accelerator would have two. Only XLA's check of a call tells them apart.
     The call below always fails that check, at `b` or at the second `spare`, so nothing
-    runs and nothing is deleted.
+    runs and nothing is deleted; XLA logs the refusal.
     """
-    if a is b or a.device.platform != "cpu":
+    if a is b or cast(Any, a.device).platform != "cpu":
         return True
     spare = jax.device_put(np.zeros((), np.int8), a.device) + np.int8(1)
     with jax.disable_jit(False), jax.set_mesh(None):

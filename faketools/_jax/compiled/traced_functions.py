@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Protocol, cast
 
 import jax
 from jax.tree_util import PyTreeDef
@@ -14,6 +15,10 @@ from faketools._jax.compiled.fake_programs import Pmapped
 from faketools._jax.compiled.jit_caches import Trace
 from faketools._jax.private import private
 from faketools._util.signatures import signature_of
+
+
+class _Static(Protocol):
+    val: object
 
 
 @dataclasses.dataclass
@@ -103,7 +108,8 @@ def _pmapped_function(pmapped: Pmapped, settings: dict[str, object]) -> Function
     wrapped, tree = pmapped
     positional, keywords = tree.children()
     all_dynamic = range(len(positional.children())), ()
-    dynamic, fixed = wrapped.transforms[0][1] if wrapped.transforms else all_dynamic
+    split = wrapped.transforms[0][1] if wrapped.transforms else all_dynamic
+    dynamic, fixed = cast(tuple[Sequence[int], Sequence[_Static]], split)
     count = len(dynamic) + len(fixed)
     static_names, names = _parameter_names(
         wrapped.f, count, {*range(count)} - {*dynamic}

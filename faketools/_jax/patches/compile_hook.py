@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from faketools._jax.patches.patch import patched
@@ -18,7 +18,7 @@ def before_compiling(hook: Callable[[str], None]) -> Iterator[None]:
 
     def resolve(
         computation: object,
-        devices: NDArray[np.object_],
+        devices: NDArray[Any],
         *args: object,
         **kwargs: object,
     ) -> object:

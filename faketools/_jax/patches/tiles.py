@@ -49,7 +49,7 @@ def safe_on(sharding: Sharding, layout: _Layout) -> _Layout | Layout:
     """Returns `layout`, without its tiles if they would reach XLA's CPU backend."""
     if not _is_tiled(layout) or _PATCHES.settings():
         return layout
-    device = next(iter(sharding.device_set))
+    device: Any = next(iter(sharding.device_set))
     return _untiled(layout) if device.platform == "cpu" else layout
 
 
