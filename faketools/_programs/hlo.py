@@ -121,13 +121,6 @@ class Module:
         counts = "num_partitions", "replica_count"
         return math.prod(int(self.attributes.get(name, 1)) for name in counts)
 
-    def aliased_parameters(self) -> set[int]:
-        """Returns the numbers of the parameters whose buffers results take over."""
-        # A TPU takes very many arguments as the elements of one tuple.
-        aliases = self.attributes.get("input_output_alias", "")
-        found = re.findall(r"\((\d+), \{(\d*)\}", aliases)
-        return {int(element or parameter) for parameter, element in found}
-
     def called(self, instruction: Instruction, attribute: str) -> Computation:
         return self.computations[instruction.attributes[attribute].lstrip("%")]
 

@@ -48,6 +48,7 @@ class Product(NamedTuple):
     source: str | None
     inside: frozenset[str]
     """Which of the places that were asked about it is in."""
+    is_backward: bool = False
 
 
 def products_of(
@@ -81,7 +82,9 @@ def products_of(
             here = _places(origin) & places if places else set()
             for product, count in inner.items():
                 placed = product._replace(
-                    source=product.source or source, inside=product.inside | here
+                    source=product.source or source,
+                    inside=product.inside | here,
+                    is_backward=product.is_backward or "transpose(" in origin.scopes,
                 )
                 found[placed] += count
         return found

@@ -226,15 +226,6 @@ def test_attributes_neither_hide_nor_invent_collectives(line, put, note):
     ft.assert_collectives(jax.jit(total).lower(put(line, P("d"))), all_reduce=1)
 
 
-@pytest.mark.parametrize(
-    "aliases", ["{}: (12, {}, may-alias)", "{3}: (0, {12}, may-alias)"]
-)
-def test_aliases_of_parameters_and_of_the_elements_of_one(aliases):
-    header = f"HloModule m, input_output_alias={{ {aliases} }}"
-    (module,) = hlo.parse(f"{header}\nENTRY %main {{\n%a = f32[] parameter(0)\n}}")
-    assert module.aliased_parameters() == {12}
-
-
 def test_buffer_shapes_and_values_that_span_lines():
     config = '{\n"custom_call_config": {\n"has_communication": true\n}\n}'
     (module,) = hlo.parse(

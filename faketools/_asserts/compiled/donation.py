@@ -15,9 +15,8 @@ from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.compiled.jitted_call import ARRAYS, Call
 from faketools._asserts.placement.sharding_text import sharding_text
-from faketools._jax.compiled import executables, shared_buffers
+from faketools._jax.compiled import buffers, executables, shared_buffers
 from faketools._jax.unknowns import Aspect, why_unknown
-from faketools._programs import stages
 from faketools._programs.state_pairs import same_type, state_pairs
 from faketools._util.text import brief, bytes_text, describe, table
 
@@ -158,11 +157,8 @@ class Donation:
         """Returns, for each of these leaves whose buffer is not reused, the reason."""
         leaves.refuse_unknown(self.compiled, Aspect.SHARDING)
         parameters = executables.used_arguments(self.compiled)
-        try:
-            aliased = stages.modules_of(self.compiled)[0].aliased_parameters()
-        except ValueError as error:
-            raise Misuse(f"the program cannot be checked: {error}") from None
-        reused = {i for i, number in parameters.items() if number in aliased}
+        used, _ = buffers.compiled_buffers(buffers.executable_of(self.compiled))
+        reused = {i for i, number in parameters.items() if used[number].reused}
         if why_unknown(self.compiled, Aspect.COMPILED):
             # It is compiled for one device, where a change of sharding costs nothing.
             reused = {i for i in reused if not self._change(i)}

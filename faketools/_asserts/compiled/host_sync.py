@@ -17,6 +17,7 @@ from faketools._asserts.common.assertion import (
     show_options,
 )
 from faketools._asserts.compiled.block import Block
+from faketools._jax.compiled.callbacks import host_callbacks
 from faketools._jax.patches import host_sync
 from faketools._programs import hlo
 from faketools._programs.sources import own_line
@@ -27,6 +28,7 @@ _WORDS = {
     "__array__": "conversion to NumPy",
     "__index__": "use as an index",
     "__reduce__": "pickling",
+    "__dlpack__": "export by DLPack",
     "_item": "item()",
     **dict.fromkeys(("__str__", "__repr__", "__format__"), "printing"),
 }
@@ -91,15 +93,23 @@ def _check(syncs: host_sync.Syncs) -> None:
 
 def _callback_rows(executable: object, called_at: str) -> Iterator[tuple[str, str]]:
     text = f"host callback, in the call at {os.path.basename(called_at)}"
-    sources = []
+    callbacks = enumerate(host_callbacks(executable))
+    of_fakes = {
+        f"index = {i} " for i, c in callbacks if host_sync.is_a_fakes_callback(c)
+    }
+
+    def calls_back(instruction: hlo.Instruction) -> bool:
+        attributes = instruction.attributes
+        if "callback" in attributes.get("custom_call_target", ""):
+            which = attributes.get("backend_config", "")
+            return not any(index in which for index in of_fakes)
+        return attributes.get("is_host_transfer") == "true"
+
+    sources: list[str | None] = []
     with contextlib.suppress(ValueError):  # The verdict does not depend on the lines.
         for module in hlo.parse(getattr(executable, "as_text")()):  # noqa: B009
-            sources += [
-                own_line(module.stack(instruction))
-                for computation in module.computations.values()
-                for instruction in computation.values()
-                if "callback" in instruction.attributes.get("custom_call_target", "")
-                or instruction.attributes.get("is_host_transfer") == "true"
-            ]
+            for computation in module.computations.values():
+                found = filter(calls_back, computation.values())
+                sources += (own_line(module.stack(each)) for each in found)
     for source in list(filter(None, sources)) or [called_at]:
         yield os.path.basename(source), text

@@ -162,7 +162,9 @@ def assert_layout_preserved(
     """Checks that donated state comes back in the layout and sharding it went in with.
 
     Otherwise a loop that feeds it back copies it or compiles again. The function is
-    compiled but not run, and no argument is deleted.
+    compiled but not run, and no argument is deleted. An array that was never placed
+    counts as being where the executable wants it, and weak types are not compared;
+    `assert_max_compiles` finds the recompilation that those two cause.
 
     A donated argument is paired with the first result, or part of a result, that has
     its structure, shapes and dtypes. Failing that, its parts are paired one by one.

@@ -27,7 +27,8 @@ def assert_matmul_dtype(
 
     One float32 value, such as an `np.float32` scalar, promotes all that follows it in
     a bfloat16 model. The type of a product's result is not checked, so accumulating in
-    float32 with `preferred_element_type` passes. Nothing is compiled.
+    float32 with `preferred_element_type` passes; its backward pass, though, has a
+    float32 operand. Nothing is compiled.
 
     Args:
         program: `jax.jit(f).trace(*args)` or `.lower(*args)`, or the same from a
@@ -69,10 +70,10 @@ def assert_matmul_dtype(
         if any(operand.dtype not in wanted for operand in product.operands or ())
     }
     if wrong:
-        advice = [
-            "Look before the first for a wider value, such as a NumPy scalar. "
-            "Name the products that are meant to differ in allow=."
-        ]
+        cause = "Look before the first for a wider value, such as a NumPy scalar."
+        if all(product.is_backward for product in wrong):
+            cause = "A product with a wider result gets a gradient of that type."
+        advice = [f"{cause} Name the products that are meant to differ in allow=."]
         if unused := places.difference(*(product.inside for product in found)):
             advice.append(f"No product is in {listing(sorted(map(repr, unused)))}.")
         raise Failure(
@@ -118,14 +119,14 @@ def _table(products: Mapping[Product, int]) -> list[str]:
     alike = collections.defaultdict[object, list[Product]](list)
     for product in products:
         dtypes = tuple(operand.dtype for operand in product.operands or ())
-        alike[product.source, product.name, dtypes].append(product)
+        alike[product.source, product.name, dtypes, product.is_backward].append(product)
     rows = []
     for first, *others in alike.values():
         more = sum(products[product] for product in (first, *others)) - 1
         rows.append(
             (
                 os.path.basename(first.source or "an unknown line"),
-                first.name,
+                first.name + " (backward)" * first.is_backward,
                 " x ".join(array_name(*operand) for operand in first.operands or ()),
                 f"and {more} more" if more else "",
             )

@@ -2,19 +2,13 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from types import FunctionType
 
 import jax
 
 # The parameters by which Pallas's interpreter is told of another device.
 _OTHER_DEVICE = ("dst_device_id", "target_device_id")
-
-
-class Callback(NamedTuple):
-    function: Callable[..., object]
-    in_tree: jax.tree_util.PyTreeDef
-    """The structure of its `(args, kwargs)`."""
 
 
 def host_callbacks(executable: object) -> Sequence[object]:
@@ -23,26 +17,50 @@ def host_callbacks(executable: object) -> Sequence[object]:
     return getattr(parts, "host_callbacks", ())
 
 
+def functions_behind(callback: object) -> list[FunctionType]:
+    """Returns the functions outside JAX that one of `host_callbacks` wraps."""
+    return [
+        each
+        for each in _held(callback, set())
+        if isinstance(each, FunctionType) and not _is_a_wrapper(each)
+    ]
+
+
 def interprets_remote_kernel(compiled: jax.stages.Compiled) -> bool:
     """Whether a Pallas kernel copies or signals between devices, through callbacks."""
-    for wrapper in host_callbacks(compiled._executable):
-        for function, in_tree in _inside(wrapper, set()):
-            module = getattr(getattr(function, "func", function), "__module__", None)
-            if not str(module).startswith("jax._src.pallas."):
-                continue
-            args, kwargs = jax.tree.unflatten(in_tree, range(in_tree.num_leaves))
-            given = inspect.signature(function).bind(*args, **kwargs).arguments
-            if any(given.get(name) is not None for name in _OTHER_DEVICE):
-                return True
-    return False
+    held = _held(list(host_callbacks(compiled._executable)), set())
+    return any(map(_names_other_device, held))
 
 
-def _inside(wrapper: object, seen: set[int]) -> Iterator[Callback]:
-    """Finds the callback in the closures that JAX has put around it."""
-    if type(wrapper).__name__ == "_FlatCallback":
-        yield Callback(*(getattr(wrapper, a) for a in ("callback_func", "in_tree")))
-    elif inspect.isfunction(wrapper) and id(wrapper) not in seen:
-        seen.add(id(wrapper))
-        for cell in wrapper.__closure__ or ():
+def _names_other_device(callback: object) -> bool:
+    function, in_tree = (
+        getattr(callback, a, None) for a in ("callback_func", "in_tree")
+    )
+    module = getattr(getattr(function, "func", function), "__module__", None)
+    if not (function and in_tree and str(module).startswith("jax._src.pallas.")):
+        return False
+    args, kwargs = jax.tree.unflatten(in_tree, range(in_tree.num_leaves))
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    return any(given.get(name) is not None for name in _OTHER_DEVICE)
+
+
+def _is_a_wrapper(function: FunctionType) -> bool:
+    return str(function.__module__).startswith(("jax.", "faketools._jax."))
+
+
+def _held(value: object, seen: set[int]) -> Iterator[object]:
+    """Looks through the closures that JAX has put around a callback."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    parts: list[object] = []
+    if type(value) is list or type(value) is dict:
+        parts += value.values() if isinstance(value, dict) else value
+    elif isinstance(value, FunctionType) and _is_a_wrapper(value):
+        for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # The cell is empty.
-                yield from _inside(cell.cell_contents, seen)
+                parts.append(cell.cell_contents)
+    elif isinstance(value, FunctionType) or type(value).__name__ == "_FlatCallback":
+        yield value
+    for part in parts:
+        yield from _held(part, seen)

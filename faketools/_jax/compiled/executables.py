@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from faketools._errors import UnportableError
+from faketools._jax.compiled.buffers import Executable, executable_of
 from faketools._jax.private import private
 
 
@@ -45,16 +45,15 @@ def mesh_shapes(compiled: jax.stages.Compiled) -> list[dict[Hashable, int]]:
 
 
 def used_arguments(compiled: jax.stages.Compiled) -> dict[int, int]:
-    """Maps each leaf of the arguments that is used to its number as XLA's parameter."""
-    parts, constants = _parts(compiled), len(compiled._params.const_args)
-    # A token for each ordered effect comes first.
-    numbered = enumerate(sorted(parts.kept_var_idx), len(parts.ordered_effects))
+    """Maps each leaf of the arguments that is used to its place among those used."""
+    parts, constants = executable_of(compiled), len(compiled._params.const_args)
+    numbered = enumerate(sorted(parts.kept_var_idx))
     return {i - constants: number for number, i in numbered if i >= constants}
 
 
 def formats(compiled: jax.stages.Compiled) -> tuple[list[Format], list[Format]]:
     """Returns `input_formats` and `output_formats` as flat lists, even with Refs."""
-    parts, constants = _parts(compiled), len(compiled._params.const_args)
+    parts, constants = executable_of(compiled), len(compiled._params.const_args)
     given = map(Format, parts.xla_in_layouts, parts.input_shardings)
     used = dict(zip(sorted(parts.kept_var_idx), given, strict=False))
     count = len(jax.tree.leaves(compiled.args_info))
@@ -69,7 +68,7 @@ def formats(compiled: jax.stages.Compiled) -> tuple[list[Format], list[Format]]:
 
 def assigned_devices(compiled: jax.stages.Compiled) -> list[jax.Device]:
     """Returns the devices in the order in which the program numbers them."""
-    return list(_parts(compiled).device_list)
+    return list(executable_of(compiled).device_list)
 
 
 def moved(sharding: Sharding, new_device: Mapping[jax.Device, jax.Device]) -> Sharding:
@@ -100,7 +99,7 @@ def reloaded(
     JAX's own `deserialize_and_load` passes no compile options, so XLA would keep the
     device assignment that is stored with the program.
     """
-    parts = _parts(compiled)
+    parts = executable_of(compiled)
     client = devices[0].client
     device_list = private("lib", "xla_client").DeviceList(tuple(devices))
     options = private("compiler", "get_compile_options")(
@@ -140,14 +139,7 @@ def reloaded(
     )
 
 
-def _parts(compiled: jax.stages.Compiled) -> Any:
-    parts = getattr(compiled._executable, "_unloaded_executable", None)
-    if parts is None:
-        raise ValueError("JAX cannot serialize this kind of executable.")
-    return parts
-
-
-def _serialized(parts: Any) -> bytes:
+def _serialized(parts: Executable) -> bytes:
     if parts.host_callbacks:
         raise UnportableError(
             f"{parts.name} has a host callback (from jax.debug.print, "

@@ -6,9 +6,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import numpy as np
 
 from faketools._jax import jaxprs
-from faketools._jax.types import Aval, Equation
+from faketools._jax.private import private
+from faketools._jax.types import Equation
 
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 _FRAME_OR_NAME = re.compile(rf"{_STRING}\({_STRING}:(\d+)|{_STRING}")
@@ -54,7 +56,9 @@ class Function(NamedTuple):
 
 def main_function(stage: jax.stages.Traced | jax.stages.Lowered) -> Function:
     if isinstance(stage, jax.stages.Traced):
-        return _traced_function(stage.jaxpr)
+        jaxpr = stage.jaxpr.jaxpr  # As in a lowering, unused operations are dropped.
+        without_unused = private("interpreters.partial_eval", "dce_jaxpr")
+        return _traced_function(without_unused(jaxpr, [True] * len(jaxpr.outvars))[0])
     return _Module(stage).function("main")
 
 
@@ -74,7 +78,7 @@ def _traced_function(jaxpr: object) -> Function:
     def operation(equation: Equation) -> Operation:
         return Operation(
             equation.primitive.name,
-            lambda: [_traced_operand(each.aval) for each in equation.invars],
+            lambda: _traced_operands(equation),
             lambda: _traced_origin(equation),
             list(map(_traced_function, jaxprs.inner_jaxprs(equation.params))),
         )
@@ -83,9 +87,18 @@ def _traced_function(jaxpr: object) -> Function:
     return Function(id(equations), lambda: map(operation, equations))
 
 
-def _traced_operand(aval: Aval) -> Operand:
-    """Takes the type of an array, or of a kernel's Ref."""
-    return Operand(str(getattr(aval, "dtype", aval)), getattr(aval, "shape", ()))
+def _traced_operands(equation: Equation) -> list[Operand]:
+    operands = [
+        Operand(str(getattr(v.aval, "dtype", v.aval)), getattr(v.aval, "shape", ()))
+        for v in equation.invars
+    ]
+    # A product's algorithm converts the operands that it cannot take as they are.
+    for i, side in enumerate(("supported_lhs_types", "supported_rhs_types")):
+        taken = getattr(equation.params.get("precision"), side, None) or ()
+        names = [np.dtype(dtype).name for dtype in taken]
+        if names and operands[i].dtype not in names:
+            operands[i] = operands[i]._replace(dtype=names[0])
+    return operands
 
 
 def _traced_origin(equation: Equation) -> Origin:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from faketools._jax.compiled.callbacks import host_callbacks
+from faketools._jax.compiled.callbacks import functions_behind, host_callbacks
 from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.private import member, private, unsupported
 from faketools._util.frames import package_of, user_location
@@ -46,7 +46,7 @@ def watching() -> Iterator[Syncs]:
         yield syncs
 
 
-def note_read(array: object) -> None:
+def note_read(array: object, *, via: str = "") -> None:
     """Records that the value of `array` is being read, if anything is watching."""
     if not (watchers := _PATCHES.settings()):
         return
@@ -57,7 +57,7 @@ def note_read(array: object) -> None:
         is_in_jax &= package_of(frame) in ("jax", "faketools")
         if is_in_jax and not frame.f_code.co_name.startswith(("reraise", "wrapper")):
             method = frame.f_code.co_name
-    read = Read(user_location(skip_libraries=True), method, describe(array))
+    read = Read(user_location(skip_libraries=True), via or method, describe(array))
     for syncs in watchers:
         syncs.reads.append(read)
 
@@ -69,8 +69,14 @@ def _is_a_fakes_own(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(_FAKES)
 
 
+def is_a_fakes_callback(callback: object) -> bool:
+    """The engine reports through callbacks what would hang real devices."""
+    modules = [str(function.__module__) for function in functions_behind(callback)]
+    return any(module.startswith("faketools._replicas.") for module in modules)
+
+
 def _note_run(executable: object) -> None:
-    if host_callbacks(executable):
+    if not all(map(is_a_fakes_callback, host_callbacks(executable))):
         for syncs in _PATCHES.settings():
             if executable not in syncs.calls_back:
                 syncs.calls_back[executable] = user_location(skip_libraries=True)
@@ -85,6 +91,12 @@ def _patches(_: Syncs) -> Iterator[None]:
         if not _is_a_fakes_own(sys._getframe(1)):
             note_read(array)
         return real_value(array)
+
+    def export(
+        real: Callable[..., object], array: object, /, **options: object
+    ) -> object:
+        note_read(array, via="__dlpack__")
+        return real(array, **options)
 
     def run_jitted(
         real: Callable[..., tuple[object, ...]], /, *args: object, **kwargs: object
@@ -105,6 +117,7 @@ def _patches(_: Syncs) -> Iterator[None]:
 
     with (
         patched(array_type, "_value", property(value)),
+        wrapped(array_type, "__dlpack__", export),
         _without_buffer_protocol(array_type),
         wrapped("pjit", "_pjit_call_impl_python", run_jitted),
         wrapped(jax.stages.Compiled, "__call__", run_compiled),

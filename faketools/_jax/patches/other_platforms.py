@@ -5,9 +5,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from faketools._errors import UnsupportedJaxError
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.patches.patch import wrapped
-from faketools._jax.private import private
+from faketools._jax.private import private, private_module
 
 # Pallas asks which chip it is on, through modules that differ between releases. Where
 # the answer would be a CPU, it is told these.
@@ -23,6 +24,15 @@ class _Runtime:
 
     def make_python_callback_from_host_send_and_recv(self, *_: object) -> object:
         return self
+
+
+def _module(name: str) -> object:
+    if name.startswith("pallas."):  # Importing Pallas would empty JAX's caches.
+        return sys.modules.get(f"jax._src.{name}")
+    try:
+        return private_module(name)
+    except UnsupportedJaxError:
+        return None
 
 
 @contextlib.contextmanager
@@ -56,7 +66,7 @@ def preparing_for(platform: str) -> Iterator[None]:
         if chip:
             stack.enter_context(_SCOPES[platform].opened_in_this_thread())
         for name in modules:
-            module = sys.modules.get(f"jax._src.{name}")
+            module = _module(name)
             if hasattr(module, "get_device_kind"):
                 stack.enter_context(wrapped(module, "get_device_kind", kind))
             if hasattr(module, "get_num_device_cores"):

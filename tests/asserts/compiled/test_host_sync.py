@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import P
+from jax import P, lax
 from jax.experimental import io_callback
 from numpy import asarray
 
@@ -112,6 +112,40 @@ def test_blocks_nest_see_threads_and_leave_nothing_behind():
     with pytest.raises(KeyError), ft.assert_no_host_sync():
         raise KeyError(x.tolist())
     assert memoryview(x).nbytes == 8
+
+
+def test_dlpack():
+    assert "export by DLPack of f32[2]" in message(np.from_dlpack, jnp.ones(2))
+
+
+@pytest.mark.parametrize("fake", [ft.fake_mesh, ft.fake_devices])
+def test_a_fakes_own_checks_do_not_count(fake, put):
+    def branching(a):
+        total = lambda a: lax.psum(a, "d")
+        return lax.cond(a[0, 0] >= 0, total, jnp.sin, a), a
+
+    def noisy(a):
+        jax.debug.print("{}", a[0, 0])
+        return branching(a)
+
+    with fake(2):
+        mesh = jax.sharding.Mesh(jax.devices(), "d")
+        mapped = jax.shard_map(
+            mesh=mesh, in_specs=P("d"), out_specs=P(), check_vma=False
+        )
+        x = put(mesh, P("d"))
+        with ft.assert_no_host_sync():
+            jax.block_until_ready(jax.jit(mapped(branching))(x))
+        assert "1 host callback" in message(jax.jit(mapped(noisy)), x)
+        jax.effects_barrier()
+
+
+def test_under_fake_pmap():
+    step = jax.pmap(lambda a: a - lax.pmean(a, "i"), "i")
+    with ft.fake_pmap():
+        with ft.assert_no_host_sync():
+            x = step(step(np.ones((4, 2))))
+        assert "tolist() of f32[4,2]" in message(lambda: x.tolist())
 
 
 def test_a_value_assertion_reads():

@@ -51,7 +51,7 @@ def test_static_keyword_and_abstract_arguments(failure):
         failure(ft.assert_lowers_for, functools.partial(step, exact=True), huge)
 
 
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.filterwarnings("ignore:.*(Triton|Mosaic GPU).* is deprecated")
 def test_kernels(failure):
     ft.assert_lowers_for(doubling((128, 128)), X)
     assert "block shape" in failure(

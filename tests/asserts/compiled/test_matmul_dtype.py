@@ -82,6 +82,23 @@ def test_kinds_of_products_and_dtypes(staged, failure, product, dtype):
     assert "1 of 1" in failure(ft.assert_matmul_dtype, program, jnp.bfloat16)
 
 
+def test_the_backward_pass_of_a_wide_result_is_explained(staged, failure):
+    def loss(w):
+        attend = jax.named_scope("attention")(jax.nn.dot_product_attention)
+        return attend(*[(w @ w)[None]] * 3).sum()
+
+    program = staged(jax.grad(loss))
+    text = failure(ft.assert_matmul_dtype, program, jnp.bfloat16)
+    assert "dot_general (backward)" in text and "gets a gradient" in text
+    ft.assert_matmul_dtype(program, jnp.bfloat16, allow="attention")
+
+
+def test_algorithms_count_and_unused_products_do_not(staged, failure):
+    program = staged(lambda w: jnp.dot(w, w, precision="F32_F32_F32"))
+    assert "f32[8,8] x f32" in failure(ft.assert_matmul_dtype, program, jnp.bfloat16)
+    ft.assert_matmul_dtype(staged(lambda w: (promoted(w), w @ w)[1]), jnp.bfloat16)
+
+
 def test_allow(staged, failure):
     program = staged(jax.grad(lambda w: Router()(w @ w).sum()))
     for place in "logits", "promoted", "Router", "Router.__call__", LINE:
