@@ -39,6 +39,7 @@ def assembled(
         return jax.random.wrap_key_data(whole, dtype=aval.dtype)
     # Newer releases store unreduced parts along leading dimensions of a plain array.
     (stored,) = aval.lo_ty()
+    assert isinstance(stored, jax.core.ShapedArray)
     if extra := stored.ndim - aval.ndim:
         leading, spec = stored.sharding.spec.partitions[:extra], sharding.spec
         sharding = sharding.update(

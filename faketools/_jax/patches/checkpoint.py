@@ -56,8 +56,9 @@ def _bind(original: Function, *leaves: object, **params: object) -> object:
 @contextlib.contextmanager
 def checkpoints_inlined() -> Iterator[None]:
     """Takes checkpoints away, unless a jaxpr is being built."""
-    active = True
+    primitive, active = private("ad_checkpoint", "remat_p"), True
 
+    # The implementation under `jax_remat3`. What it returns may outlive the patch.
     def remat3(
         original: Callable[..., Function], function: Function, **options: object
     ) -> Function:
@@ -76,11 +77,7 @@ def checkpoints_inlined() -> Iterator[None]:
     try:
         with (
             wrapped("ad_checkpoint", "_trace_to_jaxpr", _trace),
-            patched(
-                primitive := private("ad_checkpoint", "remat_p"),
-                "bind",
-                functools.partial(_bind, primitive.bind),
-            ),
+            patched(primitive, "bind", functools.partial(_bind, primitive.bind)),
             wrapped("ad_checkpoint", "remat3", remat3),
         ):
             yield

@@ -9,6 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from faketools._jax import meshes, shards, tracing
 from faketools._jax.extend import core
-from faketools._jax.types import LoweringRuleContext
+from faketools._jax.types import LoweringRuleContext, Primitive
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import zeros
 from faketools._replicas.lockstep import placement
@@ -157,7 +158,7 @@ def _devices(
     mesh: Mesh, axes: tuple[Hashable, ...]
 ) -> dict[jax.Device, tuple[int, Position]]:
     """Returns for each device the number of its block, and its coordinates."""
-    found = {}
+    found: dict[jax.Device, tuple[int, Position]] = {}
     for index, device in np.ndenumerate(mesh.devices):
         position = dict(zip(mesh.axis_names, index, strict=True))
         found[device] = _row_major(position, axes, mesh.shape), position
@@ -185,7 +186,8 @@ def _split(whole: jax.Array, *, layout: BlockLayout) -> list[jax.Array]:
 
 def _result_spec(layout: BlockLayout, mesh: Mesh, block: jax.Array) -> PartitionSpec:
     """Returns the spec of a result, in the form that `jit` gives it."""
-    typed, ndim = layout.whole.sharding.spec, layout.whole.ndim
+    typed: PartitionSpec = layout.whole.sharding.spec
+    ndim = layout.whole.ndim
     auto_axes = placement.AutoAxes.left_by(mesh, layout.axes)
     auto = auto_axes.part_of(placement.known_sharding(block), block.shape)
     on_auto_axes = auto or set(mesh.auto_axes) & set().union(*layout.splits)
@@ -202,7 +204,8 @@ def _result_spec(layout: BlockLayout, mesh: Mesh, block: jax.Array) -> Partition
     ]
     while parts and parts[-1] is None:
         parts.pop()
-    return typed.update(partitions=parts)
+    merged: PartitionSpec = typed.update(partitions=parts)
+    return merged
 
 
 def _join(*blocks: jax.Array, layout: BlockLayout) -> jax.Array:
@@ -265,7 +268,7 @@ def _batched(layout: BlockLayout, size: int) -> BlockLayout:
     return dataclasses.replace(
         layout,
         spec=layout.spec.update(partitions=(None, *layout.spec.partitions)),
-        whole=core.unmapped_aval(size, 0, layout.whole),
+        whole=layout.whole.inc_rank(size, 0),
     )
 
 
@@ -298,25 +301,24 @@ def _whole_aval(*_: object, layout: BlockLayout) -> object:
     return layout.whole
 
 
-def _lowering(
-    function: Callable[..., object], *, multiple_results: bool
-) -> Callable[..., object]:
+def _register_lowering(primitive: Primitive, function: Callable[..., object]) -> None:
     """For a function from `jax.vjp` or `jax.linearize` that is compiled afterwards."""
 
     def lower(
         context: LoweringRuleContext, *operands: object, layout: BlockLayout
-    ) -> object:
+    ) -> Any:
         if layout.mesh and layout.spec.unreduced:
             raise NotImplementedError(
                 f"The derivative of a shard_map with {layout.spec} was taken under "
                 "lockstep, and cannot be compiled. Call it without jit."
             )
         with meshes.no_mesh():
-            plain = [meshes.retyped(aval, aval.shape) for aval in context.avals_in]
-            rule = mlir.lower_fun(function, multiple_results=multiple_results)
+            avals = cast(Sequence[ShapedArray], context.avals_in)
+            plain = [meshes.retyped(aval, aval.shape) for aval in avals]
+            rule = mlir.lower_fun(function, primitive.multiple_results)
             return rule(context.replace(avals_in=plain), *operands, layout=layout)
 
-    return lower
+    mlir.register_lowering(primitive, lower)
 
 
 def _join_jvp(
@@ -339,7 +341,7 @@ _split_p.def_abstract_eval(_block_avals)
 ad.primitive_jvps[_split_p] = _split_jvp
 ad.primitive_transposes[_split_p] = _split_transpose
 batching.primitive_batchers[_split_p] = _split_batch
-mlir.register_lowering(_split_p, _lowering(_slice, multiple_results=True))
+_register_lowering(_split_p, _slice)
 
 _join_p = core.Primitive("lockstep_join")
 _join_p.def_impl(_join)
@@ -347,4 +349,4 @@ _join_p.def_abstract_eval(_whole_aval)
 ad.primitive_jvps[_join_p] = _join_jvp
 ad.primitive_transposes[_join_p] = _join_transpose
 batching.primitive_batchers[_join_p] = _join_batch
-mlir.register_lowering(_join_p, _lowering(_concatenate, multiple_results=False))
+_register_lowering(_join_p, _concatenate)

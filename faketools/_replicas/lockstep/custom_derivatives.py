@@ -9,7 +9,7 @@ a function whose rules involve other replicas runs for all at once, in `traced_c
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -140,7 +140,7 @@ class _LocalCall:
     ) -> None:
         self._trace, self._function = trace, function
         self._avals, self._wanted = avals, wanted
-        self.out_avals: list[Aval] = []
+        self.out_avals: list[jax.core.ShapedArray] = []
 
     def _in_replica(
         self,
@@ -155,10 +155,10 @@ class _LocalCall:
 
     def _results(self, trace: ReplicaTrace, results: Arrays) -> list[jax.Array]:
         tracers = list(map(trace.stage_value, results))
-        self.out_avals = [tracer.aval for tracer in tracers]
+        self.out_avals = list(map(jax.typeof, tracers))
         return [tracer.val for tracer in tracers]
 
-    def _plain(self, *values: jax.Array) -> list[jax.Array]:
+    def _plain(self, *values: jax.Array) -> Arrays:
         return self._in_replica(
             lambda trace, args: self._results(trace, self._function(*args)),
             self._avals,
@@ -187,9 +187,11 @@ class _LocalCall:
             values = [*primals, *itertools.compress(tangents, wanted)]
             return self._in_replica(push, avals, values)
 
-        outer = jax.custom_jvp(lambda *values: self._plain(*values))
+        outer: jax.custom_jvp[object] = jax.custom_jvp(
+            lambda *values: self._plain(*values)
+        )
         outer.defjvp(rule)
-        return outer
+        return cast(Function, outer)
 
     def reverse(self) -> Function:
         def forward(trace: ReplicaTrace, args: Arrays) -> tuple[Arrays, object]:

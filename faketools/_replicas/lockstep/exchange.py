@@ -1,8 +1,8 @@
 """The collectives of lockstep's replicas. What they compute is in `core`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +32,6 @@ from faketools._util.prng_keys import is_key
 
 # The one axis of a group, whatever axes and `axis_index_groups` it was formed by.
 _GROUP = "faketools_group"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Constant:
-    """An operand of psum that JAX would not have sent to the collective."""
-
-    value: jax.typing.ArrayLike
 
 
 def collective(
@@ -105,14 +98,12 @@ def _pending(
     origin = shard_map.marked_origin(source) if grid.check_vma else None
     members = _members(grid, name, axes, params.get("axis_index_groups"))[replica.index]
 
-    def compute(operands: list[Arrays]) -> Sequence[Arrays] | None:
-        firsts: list[object] = [own[0] for own in operands]
-        if constants := [x.value for x in firsts if isinstance(x, _Constant)]:
-            if len(constants) == len(firsts) and all(
-                np.array_equal(constant, constants[0]) for constant in constants
-            ):
-                return None
-            operands = [[x.value if type(x) is _Constant else x] for x in firsts]  # type: ignore[list-item]
+    def compute(calls: Sequence[PendingCollective]) -> Sequence[Arrays] | None:
+        operands = [call.operands for call in calls]
+        if all(call.is_constant for call in calls) and all(
+            np.array_equal(own[0], values[0]) for own in operands
+        ):
+            return None  # JAX's own shortcut is right.
         # This is the caller's thread, so a `grad` or `vmap` around the map sees it.
         with meshes.no_mesh(), jax.enable_x64(x64):
             if rule.check:
@@ -137,7 +128,7 @@ def _pending(
     kinds = tuple((aval.shape, aval.dtype) for aval in avals)
     signature = rule.primitive, kinds, details, local, origin
     return PendingCollective(
-        axes, members, signature, description, source, values, compute
+        axes, members, signature, description, source, values, compute=compute
     )
 
 
@@ -159,7 +150,7 @@ def _check_operands(
         found = np.asarray(_compiled(rule.check, tuple(params.items()))(*plain))
     if len(failed := np.flatnonzero(found[:, 0])):
         # The earlier problems of the list can be the cause of the later ones.
-        member = min(failed, key=lambda i: found[i, 0])
+        member = int(min(failed, key=lambda i: found[i, 0]))
         problem, *quoted = found[member]
         raise CollectiveMismatchError(
             f"{rule.primitive}: {error_text.names_of(grid, [members[member]])} "
@@ -251,7 +242,7 @@ def _receive(trace: ReplicaTrace, params: Params) -> jax.Array:
 
 
 def psum_of_constant(
-    constant: jax.typing.ArrayLike,
+    constant: jax.Array,
     axes: Sequence[Hashable],
     groups: Groups | None,
     as_jax_would: Callable[..., object],
@@ -268,9 +259,11 @@ def psum_of_constant(
     aval = jax.typeof(constant)
     if aval.dtype == np.bool_:  # JAX casts it, and so it reaches the collective.
         return as_jax_would(constant, axes, groups)
-    call = _pending(replica, "psum", params, [aval], [_Constant(constant)])  # type: ignore[list-item]
+    call = _pending(replica, "psum", params, [aval], [constant])
+    call.is_constant = True
     # `psum(1, axis)` asks for the size, which one replica may do without the others.
-    call.can_go_on = lambda: type(constant) is int and constant == 1
+    asks_for_size = type(cast(object, constant)) is int and bool(constant == 1)
+    call.can_go_on = lambda: asks_for_size
     if (results := replica.wait_for(call)) is None:
         return as_jax_would(constant, axes, groups)
     total: object = results[0]

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from faketools._jax import meshes, shards, tracing
+from faketools._jax import meshes, tracing
 from faketools._jax.arrays import uncommitted_copy
 from faketools._jax.extend import core
 from faketools._replicas.core import value as values
@@ -59,8 +59,9 @@ def axes_by_dimension(spec: PartitionSpec, ndim: int) -> list[tuple[Hashable, ..
 
 def known_sharding(value: object) -> jax.sharding.Sharding | None:
     value = tracing.without_derivatives(value)
-    known = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return value.sharding if known else None  # type: ignore[attr-defined]
+    return (
+        None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+    )
 
 
 def for_replicas(value: jax.Array, auto_axes: AutoAxes = NO_AUTO_AXES) -> jax.Array:
@@ -104,8 +105,6 @@ def _is_split(value: object) -> bool:
 
 
 def _place(value: jax.Array, *, target: NamedSharding | None, **_: object) -> jax.Array:
-    if jax.typeof(value).sharding.spec.unreduced:
-        value = shards.resharded(value, value.sharding.update(spec=jax.P()))
     plain: jax.Array = uncommitted_copy(jnp.asarray(value))
     if target is None:
         return plain

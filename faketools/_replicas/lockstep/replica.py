@@ -36,9 +36,13 @@ class PendingCollective:
     description: Callable[[], str]
     source: SourceInfo
     operands: Arrays = ()
-    # From the members' operands to their results, both in the members' order. With
+    # Whether the operand is a Python or NumPy value, or an array from outside the map.
+    is_constant: bool = False
+    # From the members' calls to their results, both in the members' order. With
     # no results, each replica goes on by itself.
-    compute: Callable[[list[Arrays]], Sequence[Arrays] | None] = lambda _: None
+    compute: Callable[[Sequence["PendingCollective"]], Sequence[Arrays] | None] = (
+        lambda _: None
+    )
     # Whether the replica can go on by itself if the others do not come.
     can_go_on: Callable[[], bool] = lambda: False
 

@@ -19,7 +19,7 @@ from faketools._replicas.lockstep import blocks, error_text, placement, schedule
 from faketools._replicas.lockstep.replica import Arrays, Replica, current_replica
 from faketools._replicas.lockstep.trace import LockstepTrace
 from faketools._replicas.lockstep.traced_calls import NeedsTracingError
-from faketools._replicas.maps.pmap import Outcome, grid_of
+from faketools._replicas.maps.pmap import Outcome, grid_of, trace_and_bind
 from faketools._replicas.stacked.program import as_outputs, replica_aval
 from faketools._util.prng_keys import is_key
 
@@ -53,7 +53,7 @@ def _run(
             own = map(trace.tracer, avals, own_args[replica.index], arg_origins)
             leaves, tree, extra = body(*own)
             tracers = [trace.stage_value(leaf) for leaf in leaves]
-        values, types = [t.val for t in tracers], [t.aval for t in tracers]
+        values, types = [t.val for t in tracers], list(map(jax.typeof, tracers))
         by_index[replica.index] = _Result(values, types, tree, extra)
 
     replicas = scheduler.run(grid, labels, run_replica)
@@ -81,8 +81,7 @@ def _check_outputs_agree(
 
 
 def _rows(arg: Value, size: int) -> Arrays:
-    array = jnp.asarray(arg.array)
-    array = placement.for_replicas(array)
+    array = placement.for_replicas(jnp.asarray(arg.array))
     if arg.stacked:
         return unstack(array)
     # Each replica may use a shared key once, under `jax.debug_key_reuse`.
@@ -90,6 +89,15 @@ def _rows(arg: Value, size: int) -> Arrays:
 
 
 def run_pmap(call: PmapCall, args: list[Value]) -> Outcome:
+    """Runs the body in each replica, or else traces it and runs it as `fake_pmap`."""
+    try:
+        return _pmap_in_replicas(call, args)
+    except NeedsTracingError:
+        with jax.disable_jit(False):
+            return trace_and_bind(call, args)
+
+
+def _pmap_in_replicas(call: PmapCall, args: list[Value]) -> Outcome:
     grid = grid_of(call)
     scheduler.check_size(grid)
     results = _run(
@@ -124,13 +132,13 @@ def run_shard_map(call: ShardMapCall) -> object:
             "the new one, or use fake_devices alone."
         )
     if isinstance(trace, LockstepTrace):
-        return _run_in_replicas(call, trace)
+        return _shard_map_in_replicas(call, trace)
     if any(isinstance(each, LockstepTrace) for each in tracing.with_ancestors(trace)):
         return call.run_in_jax()  # It comes to `LockstepTrace.process_shard_map`.
     try:
         if tracing.is_batching_over_mesh():
             raise NeedsTracingError("a map under a vmap whose axis is sharded")
-        return _run_in_replicas(call, None)
+        return _shard_map_in_replicas(call, None)
     except NeedsTracingError:
         return call.run_compiled()
 
@@ -142,7 +150,9 @@ def _check_are_arrays(avals: Sequence[Aval], specs: Sequence[object]) -> None:
         raise NeedsTracingError("a map that takes or returns other things than arrays")
 
 
-def _run_in_replicas(call: ShardMapCall, enclosing: LockstepTrace | None) -> object:
+def _shard_map_in_replicas(
+    call: ShardMapCall, enclosing: LockstepTrace | None
+) -> object:
     grid = Grid(call.inner_mesh(), call.check_vma)
     scheduler.check_size(grid)
     wholes = list(map(jax.typeof, call.args))

@@ -74,6 +74,7 @@ def _run_collectives(replicas: Sequence[Replica]) -> None:
     by_place = {(replica.grid, replica.index): replica for replica in replicas}
     waiting: dict[Hashable, dict[int, PendingCollective]] = defaultdict(dict)
     firsts: dict[Hashable, Replica] = {}
+    key: Hashable
     for replica in replicas:
         if call := replica.pending:
             key = replica.grid, call.members[0], call.axes, call.signature
@@ -114,11 +115,11 @@ def _is_deadlocked(first: Replica, members: Sequence[Replica | None]) -> bool:
 
 def _compute(members: Sequence[Replica], calls: Sequence[PendingCollective]) -> None:
     try:
-        results = calls[0].compute([call.operands for call in calls])
+        results = calls[0].compute(calls)
     except Exception as error:
         for member in members:
             member.release(error)
         return
     for i, member in enumerate(members):
         member.collectives_done += results is not None
-        member.release(results and results[i])
+        member.release(None if results is None else results[i])

@@ -11,7 +11,6 @@ at a time, so their contents are instead swapped in place between turns.
 
 import collections
 import contextlib
-import functools
 import gc
 import itertools
 import operator
@@ -20,7 +19,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 Attributes = list[tuple[threading.local, dict[str, object]]]
 
@@ -37,7 +36,8 @@ def _package_of(kind: type) -> str:
 
 def _with_subclasses(kind: type) -> Iterator[type]:
     yield kind
-    for subclass in type.__subclasses__(kind):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
         yield from _with_subclasses(subclass)
 
 
@@ -75,9 +75,9 @@ _live_locals = _LocalFinder()
 def _attributes_of(local: threading.local) -> dict[str, object]:
     """On first use in a thread this runs the object's `__init__`, which may raise."""
     with contextlib.suppress(Exception):
-        attributes: dict[str, object]
-        attributes = threading.local.__getattribute__(local, "__dict__")
-        return attributes
+        return cast(
+            dict[str, object], threading.local.__getattribute__(local, "__dict__")
+        )
     return {}
 
 
@@ -131,8 +131,8 @@ class _Slots:
 
     views = ()
 
-    def __init__(self, owner: object) -> None:
-        self.owner, self._slots = owner, _slots_of(type(owner))
+    def __init__(self, owner: object, slots: list[types.MemberDescriptorType]) -> None:
+        self.owner, self._slots = owner, slots
 
     def read(self) -> list[object]:
         contents = [_UNSET] * len(self._slots)
@@ -152,7 +152,6 @@ class _Slots:
 _Container = _Mapping | _Sequence | _Slots
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
     return [
         member
@@ -173,8 +172,8 @@ def _containers_of(value: object) -> list[_Container]:
     if not (opaque or issubclass(kind, type | types.ModuleType | threading.local)):
         with contextlib.suppress(AttributeError, TypeError):
             found.append(_Mapping(object.__getattribute__(value, "__dict__")))
-        if _slots_of(kind):
-            found.append(_Slots(value))
+        if slots := _slots_of(kind):
+            found.append(_Slots(value, slots))
         # What has a lock is shared with other threads, whose changes must stay.
         if any(issubclass(type(x), _LOCKS) for each in found for x in each.read()):
             return []
@@ -188,6 +187,7 @@ def _reachable(roots: Iterable[object]) -> list[tuple[_Container, list[object]]]
     pending, seen, found = list(roots), set(), []
     while pending:
         value = pending.pop()
+        # The collector tracks all that can change, except a dict of simple values.
         if id(value) in seen or (not gc.is_tracked(value) and type(value) is not dict):
             continue
         seen.add(id(value))

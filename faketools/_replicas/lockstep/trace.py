@@ -20,6 +20,7 @@ from faketools._jax.patches import shard_map
 from faketools._jax.tracing import Differentiation
 from faketools._jax.types import Aval, Primitive
 from faketools._replicas.core import collectives, primitives
+from faketools._replicas.core.body_trace import WrappedFun
 from faketools._replicas.core.collectives import Params
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.lockstep import (
@@ -85,7 +86,11 @@ class LockstepTrace(ReplicaTrace):
         return results if primitive.multiple_results else results[0]
 
     def _compute(
-        self, primitive: Primitive, args: Arrays, avals: Sequence[Aval], params: Params
+        self,
+        primitive: Primitive,
+        args: Arrays,
+        avals: tuple[ShapedArray, ...],
+        params: Params,
     ) -> Arrays:
         name, grid = primitive.name, self.replica.grid
         facts = _facts(primitive, tuple(params.items()), avals)
@@ -175,7 +180,7 @@ class LockstepTrace(ReplicaTrace):
     def process_custom_call(
         self,
         primitive: Primitive,
-        functions: Sequence[object],
+        functions: Sequence[WrappedFun],
         args: Arrays,
         params: Params,
     ) -> Arrays:

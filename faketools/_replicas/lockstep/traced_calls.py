@@ -85,7 +85,7 @@ def run(
         description=lambda: f"{kind} function {zlib.crc32(text.encode()):08x}",
         source=source_info_util.current(),
         operands=values,
-        compute=compute,
+        compute=lambda calls: compute([call.operands for call in calls]),
         can_go_on=lambda: not needs_all,
     )
     results = None if trace.alone and not needs_all else wait_for(trace, call)
