@@ -56,11 +56,23 @@ class BlockLayout:
     whole: ShapedArray
 
     def split(self, whole: jax.Array) -> list[jax.Array]:
+        if self._has_no_data:
+            return [self._empty(self.block_shape)] * len(self.positions)
         return list(_split_p.bind(whole, layout=self))
 
     def join(self, blocks: Sequence[jax.Array]) -> jax.Array:
+        if self._has_no_data:
+            return self._empty(self.whole.shape)
         whole: jax.Array = _join_p.bind(*blocks, layout=self)
         return whole
+
+    @property
+    def _has_no_data(self) -> bool:
+        """JAX holds the gradient of an integer as a NumPy array of no bytes."""
+        return bool(self.whole.dtype == jax.float0)
+
+    def _empty(self, shape: tuple[int, ...]) -> jax.Array:
+        return cast(jax.Array, np.zeros(shape, self.whole.dtype))
 
     @functools.cached_property
     def positions(self) -> list[Position]:
@@ -98,6 +110,9 @@ class BlockLayout:
             key = tuple(i for axis, i in position.items() if axis not in along)
             groups.setdefault(key, []).append(number)
         return list(groups.values())
+
+    def of_tangent(self) -> "BlockLayout":
+        return dataclasses.replace(self, whole=self.whole.to_tangent_aval())
 
     def of_cotangent(self) -> tuple["BlockLayout", set[Hashable]]:
         """Also returns the axes along which the cotangent is a sum over replicas."""
@@ -325,13 +340,13 @@ def _join_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, layout: BlockLayout
 ) -> tuple[jax.Array, jax.Array]:
     tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
-    return layout.join(primals), layout.join(tangents)
+    return layout.join(primals), layout.of_tangent().join(tangents)
 
 
 def _split_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, layout: BlockLayout
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    return layout.split(*primals), layout.split(*tangents)
+    return layout.split(*primals), layout.of_tangent().split(*tangents)
 
 
 _split_p = core.Primitive("lockstep_split")

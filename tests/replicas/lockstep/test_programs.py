@@ -219,6 +219,16 @@ def test_run_state_with_a_collective():
     same_as_real(lambda: mapped(doubled_in_place)(X))
 
 
+def test_integers_pass_through_a_custom_vjp_and_have_empty_gradients():
+    pair = jax.custom_vjp(lambda x, i: (x * i, i))
+    pair.defvjp(lambda x, i: (pair(x, i), i), lambda i, g: (g[0] * i * 2, None))
+    counts = np.arange(8).reshape(4, 2)
+    same_as_real(lambda: gradient(lambda x: mapped(pair)(*mapped(pair)(x, counts))[0]))
+    with faketools.lockstep():
+        empty = mapped(jax.grad(lambda i: 1.0 * i.sum(), allow_int=True))(counts)
+    assert (empty.shape, empty.dtype) == ((4, 2), jax.float0)
+
+
 def test_a_backward_rule_may_branch_on_its_values():
     flip = with_backward(lambda x, g: -g if x[0, 0] > 1 else g)
     with faketools.lockstep():
