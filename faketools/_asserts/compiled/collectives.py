@@ -12,9 +12,7 @@ from faketools._asserts.common.assertion import (
     assertion,
 )
 from faketools._programs import collectives, communication
-from faketools._programs.collectives import (
-    Collectives,
-)
+from faketools._programs.collectives import Collectives
 from faketools._util.sizes import parse_size
 from faketools._util.text import brief, bytes_text, listing, table
 

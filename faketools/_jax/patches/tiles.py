@@ -189,6 +189,7 @@ def _is_array(x: object) -> TypeGuard[jax.Array]:
 
 
 def _label(array: object, layout: Layout) -> None:
+    array = getattr(array, "buffer", array)  # An array of fake_mesh has one buffer.
     if _is_array(array):
         for each in array, *getattr(array, "_arrays"):  # noqa: B009
             vars(each)[_LABEL] = layout
