@@ -139,7 +139,7 @@ def _traffic(compiled: jax.stages.Compiled) -> list[str]:
     """Returns the bytes that a device gets from collectives, by their mesh axes."""
     try:
         found = collectives_of(compiled).bytes_by_axes()
-    except NotImplementedError:
+    except (NotImplementedError, ValueError):
         return ["unknown"]
     return [
         f"{'other' if axes is None else '+'.join(map(str, axes))}: {bytes_text(size)}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import multihost_utils
-from jax.experimental.layout import Format, Layout
+from jax.experimental.layout import Format, Layout, with_layout_constraint
 
 import faketools as ft
 
@@ -103,6 +103,11 @@ def test_small_results_of_known_inputs_have_their_values():
     ft.assert_trees_all_equal(jax.device_get(found), expected)
 
 
+def test_linear_algebra_gets_its_values_from_the_cpus_kernels(pod):
+    solution = jnp.linalg.solve(np.diag(np.float32([2, 4])), np.ones(2, "f"))
+    assert solution.tolist() == [0.5, 0.25]
+
+
 def test_values_end_at_the_stated_sizes(pod):
     assert np.asarray(jnp.ones(2**18)).sum() == 2**18
     hidden = jax.lax.optimization_barrier
@@ -153,6 +158,7 @@ def test_device_put_reshards_keys_layouts_and_memory_kinds(on, x):
     assert jax.vmap(jax.random.uniform)(keys).sharding == on("data")
     turned = jax.device_put(x, Format(Layout((1, 0)), x.sharding))
     assert turned.format.layout.major_to_minor == (1, 0)
+    assert with_layout_constraint(x, Layout((1, 0))).format == turned.format
     offloaded = jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
     assert offloaded.sharding.memory_kind == "pinned_host"
 

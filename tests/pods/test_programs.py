@@ -118,6 +118,13 @@ def test_layouts_are_the_compilers(on, failure):
     assert result.format == compiled.output_formats
 
 
+def test_programs_can_be_exported_with_symbolic_shapes(pod):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), "f")
+    exported = jax.export.export(jax.jit(lambda x: x @ x.T))(rows)
+    assert exported.platforms == ("tpu",)
+    assert exported.call(jnp.ones((3, 8))).shape == (3, 3)
+
+
 def test_an_unedited_nnx_model_trains_with_optax(pod):
     with jax.set_mesh(jax.make_mesh((16,), ("data",))):
         model = nnx.Sequential(
@@ -150,3 +157,10 @@ def test_slices_form_a_hybrid_mesh():
         x = jnp.ones((8, 128), device=jax.NamedSharding(mesh, jax.P("slice", "chip")))
         assert x.sum(0).sharding.spec == jax.P("chip")
     assert str(pod).startswith("2 x v5e-4: 8 x TPU v5 lite on 2 hosts")
+
+
+def test_layouts_of_donated_state_are_checked_on_real_tiles(on, failure):
+    x = jnp.ones((256, 512), device=on())
+    ft.assert_layout_preserved(jax.jit(jnp.sin, donate_argnums=0), x)
+    turned = jax.device_put(x, Format(Layout((1, 0), ((8, 128),)), on()))
+    failure(ft.assert_layout_preserved, jax.jit(jnp.sin, donate_argnums=0), turned)

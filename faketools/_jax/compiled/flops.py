@@ -32,7 +32,7 @@ def _of_equation(equation: Any) -> int:
         (_, contracted), (_, batch) = numbers.dot_dimension_numbers
         taken = {*contracted, *batch, *numbers.rhs_group_dimensions}
         free = [size for axis, size in enumerate(shapes[1]) if axis not in taken]
-        return int(2 * math.prod(shapes[0]) * math.prod(free))
+        return 2 * math.prod([*shapes[0], *free])
     inner = [product_flops(each) for each in jaxprs.inner_jaxprs(params)]
     if name == "cond":
         return max(inner)

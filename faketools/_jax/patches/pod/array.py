@@ -1,7 +1,6 @@
 """The arrays of a fake pod: a type, a sharding and a layout, and mostly no data."""
 
 import functools
-import math
 import threading
 import types
 import weakref
@@ -19,7 +18,7 @@ from faketools._jax.compiled import buffers
 from faketools._jax.patches import host_sync
 from faketools._jax.patches.pod import runs
 from faketools._jax.patches.pod.runs import Allocation, Devices, DryRun
-from faketools._jax.patches.pod.values import MAX_ARRAY_BYTES, NO_DATA_MARK, Data, Value
+from faketools._jax.patches.pod.values import NO_DATA_MARK, Data, Value, is_small
 from faketools._jax.private import private
 from faketools._util.frames import user_location
 from faketools._util.text import array_name
@@ -186,8 +185,7 @@ class PodArray(jax.Array):
 
 
 def may_have_value(aval: Any, sharding: Sharding) -> bool:
-    size = math.prod(aval.shape) * aval.dtype.itemsize
-    return bool(sharding.num_devices == 1 and size <= MAX_ARRAY_BYTES)
+    return sharding.num_devices == 1 and is_small(aval)
 
 
 def devices_of(sharding: Sharding) -> Devices:

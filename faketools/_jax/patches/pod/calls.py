@@ -22,7 +22,6 @@ from faketools._jax.types import Jaxpr
 
 _Original = Callable[..., Any]
 _PXLA = "interpreters.pxla"
-_flops = weakref.WeakKeyDictionary[object, int]()
 
 
 @contextlib.contextmanager
@@ -40,13 +39,26 @@ def calls_without_running() -> Iterator[None]:
         yield
 
 
-def _lower(original: _Original, name: str, jaxpr: Jaxpr, **kwargs: object) -> object:
+@dataclasses.dataclass(frozen=True)
+class _Notes:
+    """What only the jaxpr can tell about a program, kept for when it is called."""
+
+    flops: int
+    cpu_module: object
+
+
+_notes = weakref.WeakKeyDictionary[object, _Notes]()
+
+
+def _lower(original: _Original, name: str, jaxpr: Jaxpr, **options: Any) -> object:
     before = getattr(array.lowering, "for_pod", False)
-    array.lowering.for_pod = runs.run_on(kwargs.get("backend")) is not None
+    array.lowering.for_pod = runs.run_on(options.get("backend")) is not None
     try:
-        lowered = original(name, jaxpr, **kwargs)
+        lowered = original(name, jaxpr, **options)
         if array.lowering.for_pod:
-            _flops[lowered.module] = product_flops(jaxpr)
+            lower_again = functools.partial(original, name, jaxpr)
+            on_cpu = values.lowered_for_cpu(lowered.module, lower_again, options)
+            _notes[lowered.module] = _Notes(product_flops(jaxpr), on_cpu)
         return lowered
     finally:
         array.lowering.for_pod = before
@@ -64,8 +76,8 @@ def _compile(
     with run.compiling(lowering, lowering._name, devices):
         loaded = original(lowering, *args, **kwargs)
     call = loaded.unsafe_call
-    call.module = lowering.stablehlo()
-    call.flops = _flops.get(call.module, 0)
+    notes = _notes.get(lowering.stablehlo(), _Notes(0, None))
+    call.flops, call.module = notes.flops, notes.cpu_module or lowering.stablehlo()
     # The report holds the program, and must not keep what that closes over alive.
     call.constants = [
         weakref.ref(x) if isinstance(x, jax.Array) else functools.partial(np.asarray, x)

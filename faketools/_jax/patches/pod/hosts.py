@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -23,9 +24,13 @@ def as_first_host() -> Iterator[None]:
             patched(client, "local_devices", _local_devices),
             patched(client, "local_device_count", lambda c: len(_local_devices(c))),
             patched(client, "live_arrays", _live_arrays),
+            # What JAX asks of a client, and a client with hardware affirms.
+            mock.patch.object(client, "serialize_with_sdy", True, create=True),
+            mock.patch.object(
+                client, "supports_cross_host_transfers", True, create=True
+            ),
             wrapped(jax.Device, "memory_stats", _memory_stats),
             wrapped("xla_bridge", "backends", _with_pods),
-            wrapped("dispatch", "_is_supported_cross_host_transfer", _between_hosts),
             # These would wait for a coordinator or for hosts that do not exist.
             wrapped(jax.distributed, "initialize", _skip),
             wrapped(multihost_utils, "assert_equal", _skip),
@@ -66,18 +71,6 @@ def _with_pods(original: Callable[[], dict[str, Client]]) -> dict[str, Client]:
     """Lets `jax.devices("tpu")` and `jax.devices("gpu")` find the pod."""
     clients: list[Any] = [run.client for run in runs.all_runs()]
     return {**original(), **{client._raw_platform: client for client in clients}}
-
-
-def _between_hosts(
-    original: Callable[..., bool],
-    ndim: int,
-    source: jax.sharding.Sharding,
-    target: jax.sharding.Sharding,
-) -> bool:
-    try:
-        return original(ndim, source, target)
-    except ValueError:  # It asked whether the client can; one with hardware could.
-        return True
 
 
 def _skip(original: object, *args: object, **kwargs: object) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.experimental.layout import Layout
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
 from faketools._jax.patches.patch import patched, wrapped
@@ -35,6 +35,7 @@ def transfers_without_data() -> Iterator[None]:
             patched("array", "ArrayImpl", _EitherArray),
             patched("pmap", "array", types.SimpleNamespace(**for_pmap)),
             wrapped("interpreters.pxla", "shard_args", _shard_args),
+            wrapped(private("pjit", "layout_constraint_p"), "impl", _laid_out),
             _replaced(xla, "batched_device_put", _put_shards),
             _replaced(xla, "batched_copy_array_to_devices_with_sharding", _copy_arrays),
             _replaced(xla, "reorder_shards", _reorder_shards),
@@ -234,6 +235,13 @@ def _reorder_shards(
     if type(x) is not PodArray:
         return original(x, sharding, copy)
     return _placed(x, sharding, None, copy, moved=True)
+
+
+def _laid_out(original: _Original, x: jax.Array, *, layout: Layout) -> object:
+    """An eager `with_layout_constraint`, which takes only JAX's own array type."""
+    if type(x) is not PodArray:
+        return original(x, layout=layout)
+    return jax.device_put(x, Format(layout, x.sharding))
 
 
 def _real_arrays_only(original: _Original, arrays: Sequence[jax.Array]) -> None:

@@ -1,7 +1,8 @@
 """Computes the values of small one-device programs on the CPU, when they are read.
 
-The CPU compiles the very StableHLO that the pod's compiler was given. That happens
-beneath `jax.jit`, so it counts as no trace or compilation of the user's.
+The CPU compiles the very StableHLO that the pod's compiler was given, unless that calls
+the accelerator's own kernels. It happens beneath `jax.jit`, so it counts as no trace or
+compilation of the user's.
 """
 
 import functools
@@ -71,6 +72,37 @@ class _Call:
                 self._results = self._compute(known)
             self.waiting, self._arguments = 0, ()
         return self._results
+
+
+def lowered_for_cpu(
+    module: object, lower: Callable[..., Any], options: dict[str, Any]
+) -> object:
+    """Lowers a small program with kernels, such as for a QR decomposition, again.
+
+    Returns None if `module` will do, or if the CPU has no such kernels.
+    """
+    if options.get("num_partitions") != 1 or not all(
+        map(is_small, options["in_avals"])
+    ):
+        return None
+    if "custom_call" not in str(module):
+        return None
+    changes = {
+        "backend": _cpu_device().client,
+        "platforms": ("cpu",),
+        "donated_args": [False] * len(options["in_avals"]),
+    }
+    try:
+        return lower(**options | changes).module
+    except Exception:  # Lowering rules raise all kinds, and the pod's did not.
+        return None
+
+
+def is_small(aval: Any) -> bool:
+    if not isinstance(aval, private("core", "ShapedArray")):
+        return False
+    size = aval.size * aval.dtype.itemsize  # It is symbolic in some exported programs.
+    return isinstance(size, int) and size <= MAX_ARRAY_BYTES
 
 
 class CpuProgram:
