@@ -128,7 +128,8 @@ def _named(savings: Sequence[tuple[int, Buffer]]) -> tuple[int, str]:
 
 
 def _copies(footprint: Footprint) -> Iterator[tuple[int, str]]:
-    whole, partly = [], []
+    whole: list[tuple[int, Buffer]] = []
+    partly: list[tuple[int, Buffer]] = []
     for each in _held(footprint):
         if each.bytes and (devices := each.sharding.num_devices) > 1:
             shards = math.prod(each.shape) // math.prod(each.shard_shape)

@@ -5,19 +5,26 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.experimental.layout import Layout
 from jax.sharding import NamedSharding, Sharding
 
 from faketools._jax.private import private
-from faketools._jax.types import Aval
 
-# JAX's `MeshComputation` and `UnloadedMeshExecutable`, whose fields vary by release.
-Lowering: TypeAlias = Any
-Executable: TypeAlias = Any
+if TYPE_CHECKING:
+    from jax._src.interpreters.pxla import (
+        MeshComputation as Lowering,
+        UnloadedMeshExecutable as Executable,
+    )
+else:
+    Executable = Lowering = object
+
+__all__ = ["Executable", "Lowering"]
 
 # An entry of `input_output_alias`: `{result}: (parameter, {element}, may-alias)`.
 _ALIAS = re.compile(r"\{(\d*)\}: \((\d+), \{(\d*)\}, (?:may|must)-alias\)")
@@ -85,21 +92,21 @@ def default_layout(
     return layout
 
 
-def as_stored(aval: Aval, sharding: Sharding) -> tuple[Any, Sharding]:
+def as_stored(aval: ShapedArray, sharding: Sharding) -> tuple[ShapedArray, Sharding]:
     """Returns the type and sharding of the plain array that holds a value."""
     core = functools.partial(private, "core")
     if aval is core("abstract_token"):
         return core("get_token_aval")(), sharding
-    typed: Any = aval
-    if typed.dtype == jax.dtypes.float0:
-        return typed.update(dtype=np.dtype(bool)), sharding
-    if jax.dtypes.issubdtype(typed.dtype, jax.dtypes.extended):
+    if aval.dtype == jax.dtypes.float0:
+        return aval.update(dtype=np.dtype(bool)), sharding
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         sharding = private("sharding_impls", "physical_sharding")(aval, sharding)
     return core("physical_aval")(aval), sharding
 
 
 def executable_of(compiled: jax.stages.Compiled) -> Executable:
-    executable = getattr(compiled._executable, "_unloaded_executable", None)
+    loaded = compiled._executable
+    executable: Executable | None = getattr(loaded, "_unloaded_executable", None)
     if executable is None:
         raise ValueError("JAX does not describe this kind of executable.")
     return executable
@@ -145,13 +152,13 @@ def lowered_buffers(
     avals, layouts = given["global_in_avals"], given["in_layouts"]
     arguments = list(_buffers(names[0], avals, inputs, layouts, donated, devices[0]))
 
-    def kind(aval: Aval) -> object:
+    def kind(aval: ShapedArray) -> object:
         return getattr(aval, "shape", None), getattr(aval, "dtype", None)
 
     unmatched: dict[object, list[int]] = {}
     for index in sorted(range(len(avals)), key=lambda i: i not in donated):
         unmatched.setdefault(kind(avals[index]), []).append(index)
-    results = []
+    results: list[Buffer] = []
     for name, aval, sharding, layout in zip(
         names[1],
         given["global_out_avals"],
@@ -174,7 +181,7 @@ def lowered_buffers(
 
 def _buffers(
     names: Iterator[str],
-    avals: Sequence[Aval],
+    avals: Sequence[ShapedArray],
     shardings: Sequence[Sharding],
     layouts: Sequence[object],
     reused: set[int],
@@ -192,7 +199,7 @@ def _buffers(
         yield Buffer(next(names), shape, dtype, sharding, layout, index in reused)
 
 
-def _names(info: Any, kept: set[int]) -> tuple[Iterator[str], Iterator[str]]:
+def _names(info: object, kept: set[int]) -> tuple[Iterator[str], Iterator[str]]:
     """Returns endless names, for the arguments that are used and for the results."""
 
     def endless(known: Sequence[str], otherwise: str) -> Iterator[str]:

@@ -5,10 +5,9 @@ scanned layers, and the compile-only GPU client has no count.
 """
 
 import math
-from typing import Any
 
 from faketools._jax import jaxprs
-from faketools._jax.types import Jaxpr
+from faketools._jax.types import Equation, Jaxpr
 
 
 def product_flops(jaxpr: Jaxpr) -> int:
@@ -16,11 +15,11 @@ def product_flops(jaxpr: Jaxpr) -> int:
     return sum(map(_of_equation, jaxpr.eqns))
 
 
-def _of_equation(equation: Any) -> int:
+def _of_equation(equation: Equation) -> int:
     name, params = equation.primitive.name, equation.params
     shapes = [getattr(each.aval, "shape", ()) for each in equation.invars[:2]]
     if name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
-        results: int = math.prod(equation.outvars[0].aval.shape)
+        results: int = math.prod(getattr(equation.outvars[0].aval, "shape", ()))
         if name == "dot_general":
             (contracted, _), _ = params["dimension_numbers"]
             return 2 * results * math.prod(shapes[0][axis] for axis in contracted)
@@ -36,10 +35,11 @@ def _of_equation(equation: Any) -> int:
     inner = [product_flops(each) for each in jaxprs.inner_jaxprs(params)]
     if name == "cond":
         return max(inner)
-    return sum(inner) * _repeats(name, params)
+    return sum(inner) * _repeats(equation)
 
 
-def _repeats(name: str, params: Any) -> int:
+def _repeats(equation: Equation) -> int:
+    name, params = equation.primitive.name, equation.params
     if name == "scan":
         return int(params["length"])
     if name == "shard_map":

@@ -5,10 +5,11 @@ import threading
 import types
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
@@ -36,10 +37,11 @@ class PodArray(jax.Array):
     """
 
     __array_priority__ = 100
+    aval: ShapedArray
 
     def __init__(
         self,
-        aval: Any,
+        aval: ShapedArray,
         sharding: Sharding,
         *,
         run: DryRun,
@@ -85,7 +87,7 @@ class PodArray(jax.Array):
         return Format(None if self.is_deleted() else self.layout, self._sharding)
 
     def platform(self) -> str:
-        return str(self._sharding._device_assignment[0].platform)
+        return str(self.run.client.devices()[0].platform)
 
     def on_device_size_in_bytes(self) -> int:
         return self.shard_bytes * self._sharding.num_devices
@@ -116,7 +118,7 @@ class PodArray(jax.Array):
         vars(self).update(vars(other))
 
     def _rewrap_with_aval_and_sharding(
-        self, aval: Any, sharding: Sharding
+        self, aval: ShapedArray, sharding: Sharding
     ) -> "PodArray":
         """Returns an array of the same shards, or of some of them."""
         return PodArray(
@@ -133,7 +135,7 @@ class PodArray(jax.Array):
         if self._sharding.num_devices == 1:
             return [self]
         shape = self._sharding.shard_shape(self.aval.shape)
-        aval = private("core", "ShapedArray")(shape, self.dtype, self.aval.weak_type)
+        aval = ShapedArray(shape, self.dtype, self.aval.weak_type)
         on = functools.partial(
             jax.sharding.make_single_device_sharding,
             memory_kind=self._sharding.memory_kind,
@@ -184,7 +186,7 @@ class PodArray(jax.Array):
         return f"Array(shape={self.shape}, dtype={self.dtype}, {state})"
 
 
-def may_have_value(aval: Any, sharding: Sharding) -> bool:
+def may_have_value(aval: ShapedArray, sharding: Sharding) -> bool:
     return sharding.num_devices == 1 and is_small(aval)
 
 
@@ -252,7 +254,9 @@ def _why_unknown(subject: object, aspect: unknowns.Aspect) -> str | None:
         run = array.run if array.data() is None else None
     else:
         run = runs.run_on(subject.client) if isinstance(subject, jax.Device) else None
-    return run and (
+    if run is None:
+        return None
+    return (
         f"{run.label} compiles programs and does not run them, so it has no data. "
         "Check values under fake_mesh or fake_devices"
     )

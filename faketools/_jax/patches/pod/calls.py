@@ -20,7 +20,7 @@ from faketools._jax.patches.pod.array import PodArray
 from faketools._jax.private import private
 from faketools._jax.types import Jaxpr
 
-_Original = Callable[..., Any]
+_Original = Callable[..., object]
 _PXLA = "interpreters.pxla"
 
 
@@ -50,7 +50,9 @@ class _Notes:
 _notes = weakref.WeakKeyDictionary[object, _Notes]()
 
 
-def _lower(original: _Original, name: str, jaxpr: Jaxpr, **options: Any) -> object:
+def _lower(
+    original: Callable[..., Any], name: str, jaxpr: Jaxpr, **options: Any
+) -> object:
     before = getattr(array.lowering, "for_pod", False)
     array.lowering.for_pod = runs.run_on(options.get("backend")) is not None
     try:
@@ -65,7 +67,7 @@ def _lower(original: _Original, name: str, jaxpr: Jaxpr, **options: Any) -> obje
 
 
 def _compile(
-    original: _Original, lowering: Lowering, *args: object, **kwargs: Any
+    original: Callable[..., Any], lowering: Lowering, *args: object, **kwargs: Any
 ) -> object:
     run = runs.run_on(lowering.compile_args["backend"])
     if run is None or (lowering._executable and not any((*args, *kwargs.values()))):
@@ -87,27 +89,30 @@ def _compile(
 
 
 def _compile_module(
-    original: _Original, backend: Any, module: object, *args: object
+    original: _Original, backend: object, module: object, *args: object
 ) -> object:
-    if runs.run_on(backend) and backend.platform == "gpu":
+    if (run := runs.run_on(backend)) and run.client.devices()[0].platform == "gpu":
         # The compile-only client refuses Python callbacks, which only a run needs.
         args = (*args[:-1], ())
     return original(backend, module, *args)
 
 
-def _is_cache_used(original: _Original, backend: object) -> bool:
+def _is_cache_used(original: Callable[..., bool], backend: object) -> bool:
     """Such a client cannot load from the persistent cache, and must not fill it."""
     return runs.run_on(backend) is None and original(backend)
 
 
-def _build_call(original: _Original, executable: Executable) -> object:
+def _build_call(original: Callable[..., _Original], executable: Executable) -> object:
     if runs.run_on(executable.backend) is None:
         return original(executable)
     return _DryCall(executable, original)
 
 
 def _call_jitted(
-    original: _Original, params: Any, *args: object, **kwargs: object
+    original: Callable[..., Sequence[object]],
+    params: Any,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     results = original(params, *args, **kwargs)
     if call := _dry_call_of(results[5]):
@@ -140,7 +145,9 @@ class _DryCall:
     caller's type, jit never takes its C++ path, which needs real buffers.
     """
 
-    def __init__(self, executable: Executable, build_call: _Original) -> None:
+    def __init__(
+        self, executable: Executable, build_call: Callable[..., _Original]
+    ) -> None:
         self.executable = executable
         self.module: object = None
         self.constants: Sequence[Callable[[], object]] = ()
@@ -185,7 +192,7 @@ class _DryCall:
             )
 
     @functools.cached_property
-    def _results(self) -> list[tuple[object, jax.sharding.Sharding]]:
+    def _results(self) -> list[tuple[jax.core.ShapedArray, jax.sharding.Sharding]]:
         parts = self.executable
         return list(map(buffers.as_stored, parts.output_avals, parts.output_shardings))
 
@@ -210,8 +217,9 @@ class _DryCall:
         """Returns what `lower().compile()` would have, also for a call through jit."""
         executable = self.executable
         loaded = executable.load()
-        loaded._unsafe_call = self
+        loaded.build_unsafe_call = lambda: self
         constants = [constant() for constant in self.constants]
+        assert executable.all_args_info is not None
         avals = list(executable.all_args_info.in_avals[len(constants) :])
         arguments, _ = buffers.compiled_buffers(executable)
         donated = [
@@ -231,7 +239,8 @@ class _DryCall:
         if out_tree is None or out_tree.num_leaves != count:
             out_tree = jax.tree.structure([0] * count)
         info = private("stages", "make_args_info")(in_tree, avals, donated)
-        return jax.stages.Compiled(loaded, constants, info, out_tree)
+        stage: Callable[..., jax.stages.Compiled] = jax.stages.Compiled
+        return stage(loaded, constants, info, out_tree)
 
 
 class _Results(list[PodArray]):

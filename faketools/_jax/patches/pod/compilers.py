@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
+import jax
 from jax.experimental import topologies
 
 from faketools._jax.patches.backends import Client
@@ -48,8 +49,7 @@ def tpu_client(topology: str, **options: object) -> Client:
     with _lock, _environment(settings), _hangup_handler_kept():
         private("xla_bridge", "_discover_and_register_pjrt_plugins")()
         found = topologies.get_topology_desc(topology, platform="tpu", **options)
-    client: Client = found.devices[0].client
-    return client
+    return _client_of(found.devices[0])
 
 
 @functools.cache
@@ -78,8 +78,7 @@ def gpu_client(description: str, hosts: int, per_host: int) -> Client:
         found = topologies.get_topology_desc(
             platform="cuda", target_config=description, topology=f"{hosts}x1x{per_host}"
         )
-    client: Client = found.devices[0].client
-    return client
+    return _client_of(found.devices[0])
 
 
 @functools.cache
@@ -104,6 +103,11 @@ def gpu_memory_fraction() -> float:
     """Returns the share of a GPU's memory that JAX would take for arrays."""
     options = private("lib", "xla_client").generate_pjrt_gpu_plugin_options()
     return float(options.get("memory_fraction", 0.75))
+
+
+def _client_of(device: jax.Device) -> Client:
+    client: Client = device.client
+    return client
 
 
 def _cuda_plugin() -> ModuleType:

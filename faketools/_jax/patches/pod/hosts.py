@@ -49,8 +49,9 @@ def cpu_client() -> Client:
 
 
 @functools.cache
-def _spare_cpu_client() -> object:
-    return private("xla_bridge", "make_cpu_client")()
+def _spare_cpu_client() -> Client:
+    client: Client = private("xla_bridge", "make_cpu_client")()
+    return client
 
 
 def _local_devices(client: Client) -> list[jax.Device]:

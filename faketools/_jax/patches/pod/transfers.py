@@ -5,6 +5,7 @@ function here replaces one of the C++ functions that it then calls.
 """
 
 import contextlib
+import enum
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
@@ -21,7 +23,8 @@ from faketools._jax.patches.pod.array import PodArray, devices_of, may_have_valu
 from faketools._jax.patches.pod.values import Value
 from faketools._jax.private import member, private, private_module
 
-_Original = Callable[..., Any]
+_Original = Callable[..., object]
+_Batched = Callable[..., Sequence[object]]
 
 
 @contextlib.contextmanager
@@ -66,7 +69,7 @@ class _EitherArrayType(type):
 
     def __call__(
         cls,
-        aval: Any,
+        aval: ShapedArray,
         sharding: Sharding,
         arrays: list[jax.Array],
         committed: bool,
@@ -78,7 +81,9 @@ class _EitherArrayType(type):
         if not isinstance(arrays, list) or not all(isinstance(x, cls) for x in arrays):
             raise TypeError(f"The shards must be a list of arrays, got {arrays!r}.")
         if not _skip_checks:
-            arrays = real._check_and_rearrange(arrays, sharding, aval)
+            # Before JAX 0.12 this is a method, which makes no use of its instance.
+            check = member(real, "_check_and_rearrange").__get__(cls)
+            arrays = check(arrays, sharding, aval)
         devices = sharding._addressable_device_assignment
         return _put_shards(real, aval, sharding, arrays, devices, committed)
 
@@ -87,7 +92,7 @@ class _EitherArray(metaclass=_EitherArrayType):
     """Takes the name of JAX's array type, so that JAX checks a pod's arrays too."""
 
 
-def _value_of(x: object, aval: Any, sharding: Sharding) -> Value | None:
+def _value_of(x: object, aval: ShapedArray, sharding: Sharding) -> Value | None:
     if type(x) is PodArray:
         return x.value
     if not may_have_value(aval, sharding):
@@ -98,17 +103,17 @@ def _value_of(x: object, aval: Any, sharding: Sharding) -> Value | None:
 
 
 def _shard_args(
-    original: _Original,
+    original: _Batched,
     shardings: Sequence[Sharding],
     layouts: Sequence[Layout | None],
-    copy_semantics: Sequence[object],
+    copy_semantics: Sequence[enum.Enum],
     args: Sequence[object],
     canonicalize: bool = True,
 ) -> list[object]:
     if not any(map(runs.run_at, shardings)):
         return list(original(shardings, layouts, copy_semantics, args, canonicalize))
     plain = (PodArray, private("lib", "xla_client").ArrayImpl, np.ndarray, np.generic)
-    results = []
+    results: list[object] = []
     for sharding, layout, copy, arg in zip(
         shardings, layouts, copy_semantics, args, strict=True
     ):
@@ -121,7 +126,12 @@ def _shard_args(
 
 
 def _placed(
-    x: Any, sharding: Sharding, layout: Layout | None, copy: Any, *, moved: bool = False
+    x: Any,
+    sharding: Sharding,
+    layout: Layout | None,
+    copy: enum.Enum,
+    *,
+    moved: bool = False,
 ) -> PodArray:
     """Returns `x` with a sharding. If `moved`, its shards keep their contents."""
     run = runs.run_at(sharding)
@@ -131,7 +141,7 @@ def _placed(
     aval = private("core", "update_aval_with_sharding")(jax.typeof(x), sharding)
     if isinstance(x, jax.Array):
         x.block_until_ready()  # This raises if it has been deleted.
-    shared = ()
+    shared: Sequence[runs.Allocation] = ()
     if type(x) is PodArray:
         before = x.sharding
         same_shards = before.is_fully_replicated and sharding.is_fully_replicated
@@ -164,7 +174,7 @@ def _off_the_pod(
     arrays: Sequence[PodArray],
     shardings: Sequence[Sharding],
     layouts: Sequence[Layout | None],
-    copy_semantics: Sequence[object],
+    copy_semantics: Sequence[enum.Enum],
 ) -> object:
     """Moves arrays to real devices, which reads them."""
     shard_args = private("interpreters.pxla", "shard_args")
@@ -173,7 +183,7 @@ def _off_the_pod(
 
 def _put_shards(
     original: _Original,
-    aval: Any,
+    aval: ShapedArray,
     sharding: Sharding,
     shards: Sequence[object],
     devices: Sequence[jax.Device],
@@ -186,7 +196,8 @@ def _put_shards(
         return original(
             aval, sharding, shards, devices, committed, force_copy, **options
         )
-    shared, layout = [], None
+    shared: list[runs.Allocation] = []
+    layout = None
     for shard, device in zip(shards, devices, strict=True):
         if type(shard) is PodArray:
             shard.check_alive()
@@ -206,14 +217,14 @@ def _put_shards(
 
 
 def _copy_arrays(
-    original: _Original,
+    original: _Batched,
     arrays: Sequence[jax.Array],
     device_lists: Sequence[Sequence[jax.Device]],
     shardings: Sequence[Sharding],
-    copy_semantics: Sequence[object],
+    copy_semantics: Sequence[enum.Enum],
 ) -> list[object]:
     """Copies shards to the same number of other devices, on any hosts."""
-    results = []
+    results: list[object] = []
     for x, devices, sharding, copy in zip(
         arrays, device_lists, shardings, copy_semantics, strict=True
     ):
@@ -230,7 +241,7 @@ def _copy_arrays(
 
 
 def _reorder_shards(
-    original: _Original, x: jax.Array, sharding: Sharding, copy: object
+    original: _Original, x: jax.Array, sharding: Sharding, copy: enum.Enum
 ) -> object:
     if type(x) is not PodArray:
         return original(x, sharding, copy)
@@ -254,7 +265,7 @@ def _real_arrays_only(original: _Original, arrays: Sequence[jax.Array]) -> None:
 class _ResultHandler:
     """Gives an array, or a list of shards, its final type."""
 
-    def __init__(self, finish: Callable[[Any], object]) -> None:
+    def __init__(self, finish: Callable[..., object]) -> None:
         self._finish = finish
 
     def __call__(self, result: object) -> object:
@@ -268,14 +279,18 @@ class _ResultHandler:
 
 
 def _result_handler(
-    original: _Original, aval: Any, sharding: Sharding, committed: bool, **options: bool
+    original: _Original,
+    aval: ShapedArray,
+    sharding: Sharding,
+    committed: bool,
+    **options: bool,
 ) -> object:
     if runs.run_at(sharding) is None:
         return original(aval, sharding, committed=committed, **options)
 
     def finish(result: PodArray | list[PodArray]) -> object:
         if isinstance(result, list):
-            return _EitherArray(aval, sharding, result, committed)
+            return private("array", "ArrayImpl")(aval, sharding, result, committed)
         result.aval, result._sharding, result.is_committed = aval, sharding, committed
         return result
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 import numpy.typing as npt
+from jax.core import ShapedArray
 
 from faketools._jax.patches.backends import make_cpu_client
 from faketools._jax.private import private
@@ -98,8 +99,8 @@ def lowered_for_cpu(
         return None
 
 
-def is_small(aval: Any) -> bool:
-    if not isinstance(aval, private("core", "ShapedArray")):
+def is_small(aval: object) -> bool:
+    if not isinstance(aval, ShapedArray):
         return False
     size = aval.size * aval.dtype.itemsize  # It is symbolic in some exported programs.
     return isinstance(size, int) and size <= MAX_ARRAY_BYTES
@@ -137,11 +138,10 @@ class CpuProgram:
         device = _cpu_device()
         sharding = jax.sharding.make_single_device_sharding(device)
         put = private("interpreters.pxla", "batched_device_put")
-        aval = private("core", "ShapedArray")
         with jax.transfer_guard("allow"), jax.enable_x64(True):
             # Copies, since the program may overwrite what was donated to it.
             inputs = [
-                put(aval(x.shape, x.dtype), sharding, [x.copy()], [device])
+                put(ShapedArray(x.shape, x.dtype), sharding, [x.copy()], [device])
                 for x in arguments
             ]
             results = self._executable.execute_sharded(inputs)
