@@ -126,7 +126,14 @@ class ConstructorError(TypeError, ValueError):
 
 
 class NoDataError(RuntimeError):
-    """The program read the value of an array that `fake_pod` never computed."""
+    """The program read the value of an array that `fake_pod` never computed.
+
+    Example:
+        >>> with faketools.fake_pod("v5e-4"):
+        ...     float(jnp.ones(2**20).sum())
+        Traceback (most recent call last):
+        faketools.NoDataError: ... reads the value of f32[], which has none: ...
+    """
 
     __module__ = "faketools"
 
@@ -138,6 +145,12 @@ class PodMemoryError(RuntimeError):
         needed_bytes: What the fullest device would have to hold. It is None if the
             compiler refused the program without saying so.
         capacity_bytes: What one device can hold.
+
+    Example:
+        >>> with faketools.fake_pod("v5e-1"):
+        ...     arrays = [jnp.zeros((1536, 1024, 1024)) for _ in range(3)]
+        Traceback (most recent call last):
+        faketools.PodMemoryError: ... needs 18.0 GiB on a device of v5e-1, ...
     """
 
     __module__ = "faketools"

@@ -39,16 +39,16 @@ def transfers_without_data() -> Iterator[None]:
             patched("pmap", "array", types.SimpleNamespace(**for_pmap)),
             wrapped("interpreters.pxla", "shard_args", _shard_args),
             wrapped(private("pjit", "layout_constraint_p"), "impl", _laid_out),
-            _replaced(xla, "batched_device_put", _put_shards),
+            wrapped(xla, "batched_device_put", _put_shards),
             _replaced(xla, "batched_copy_array_to_devices_with_sharding", _copy_arrays),
-            _replaced(xla, "reorder_shards", _reorder_shards),
+            wrapped(xla, "reorder_shards", _reorder_shards),
             _replaced(xla, "array_result_handler", _result_handler),
-            _replaced(xla, "batched_block_until_ready", _real_arrays_only),
+            wrapped(xla, "batched_block_until_ready", _real_arrays_only),
         ):
             stack.enter_context(change)
         if hasattr(jaxlib, "batched_copy_to_host_async"):
             stack.enter_context(
-                _replaced(jaxlib, "batched_copy_to_host_async", _real_arrays_only)
+                wrapped(jaxlib, "batched_copy_to_host_async", _real_arrays_only)
             )
         yield
 
@@ -56,7 +56,7 @@ def transfers_without_data() -> Iterator[None]:
 def _replaced(
     module: object, name: str, replacement: Callable[..., object]
 ) -> contextlib.AbstractContextManager[None]:
-    """Like `wrapped`, for a function that is written in C++."""
+    """Like `wrapped`, for a C++ function that has no name for it to copy."""
     return patched(module, name, functools.partial(replacement, member(module, name)))
 
 
