@@ -75,3 +75,14 @@ def test_the_shardings_that_a_program_asks_for(fake, mesh):
     for ours, theirs in zip(got, real, strict=True):
         assert ours.sharding.is_equivalent_to(theirs.sharding, 2)
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_device_put_to_another_order_of_devices(line):
+    backwards = jax.sharding.Mesh(line.devices[::-1], "d")
+    there = jax.NamedSharding(backwards, jax.P("d"))
+    with faketools.fake_jit():
+        x = jax.device_put(
+            jax.device_put(X, jax.NamedSharding(line, jax.P("d"))), there
+        )
+    assert x.sharding == there
+    np.testing.assert_array_equal(x, X)

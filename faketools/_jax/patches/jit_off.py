@@ -19,6 +19,7 @@ def shardings_kept() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(wrapped("lax.lax", "full", _full))
         stack.enter_context(wrapped("pjit", "_cpp_pjit", _jit))
+        stack.enter_context(wrapped("dispatch", "_device_put_sharding_impl", _with_jit))
         constraint = private("pjit", "sharding_constraint_p")
         stack.enter_context(wrapped(constraint, "impl", _constrain))
         if relayout := getattr(private_module("pjit"), "relayout_p", None):
@@ -50,6 +51,14 @@ def _full(
 def _relayout(original: Callable[..., object], x: object, **params: object) -> object:
     """Only a compiled program keeps a layout in a type. The values are the same."""
     return x if jax.config.jax_disable_jit else original(x, **params)
+
+
+def _with_jit(
+    original: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """`device_put` reorders devices and makes unreduced arrays by way of jit."""
+    with jax.disable_jit(False):
+        return original(*args, **kwargs)
 
 
 def _constrain(original: Callable[..., object], x: object, **params: object) -> object:
