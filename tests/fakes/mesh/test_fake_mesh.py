@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.experimental import mesh_utils
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 from support import run_code
 
@@ -110,13 +111,14 @@ def test_a_mesh_serves_again_in_the_next_fake_of_its_size():
 def test_an_array_outlives_the_fake_and_then_nothing_is_left_patched():
     run_code("""
         import jax, numpy as np, faketools
-        from jax._src import compiler, dispatch
+        from jax._src import array, compiler, dispatch
         from jax._src.interpreters import mlir, pxla
 
         def names():
-            owners = jax, compiler, dispatch, mlir, pxla, jax.Device
+            owners = jax, array, compiler, dispatch, mlir, pxla, jax.Device
             owners += (type(jax.devices()[0].client),)
-            return [{k: v for k, v in vars(o).items() if callable(v)} for o in owners]
+            found = [{k: v for k, v in vars(o).items() if callable(v)} for o in owners]
+            return found, jax.make_array_from_callback.__code__
 
         before = names()
         with faketools.fake_mesh(8):
@@ -231,6 +233,15 @@ def test_the_lowered_text_is_that_of_real_devices(grid):
     summed = jax.jit(over(grid, lambda x: lax.psum(x, "a"), P()))
     assert "all_reduce" in summed.lower(on(grid, "a")).as_text()
     assert jax.export.export(summed)(on(grid, "a")).nr_devices == 8
+
+
+def test_a_custom_partitioning_rule_is_not_skipped_silently(grid):
+    double = custom_partitioning(lambda x: x * 2)
+    double.def_partition(partition=lambda *_: None, sharding_rule="i j -> i j")
+    with pytest.raises(NotImplementedError, match="custom_partitioning"):
+        jax.jit(double)(on(grid, "a"))
+    in_a_map = jax.jit(over(grid, double, check_vma=False))
+    np.testing.assert_array_equal(in_a_map(on(grid, "a")), VALUE * 2)
 
 
 def test_chexify_checks_each_block(grid):

@@ -1,6 +1,7 @@
 """Each case runs on eight real devices and under fake_mesh, and must be the same."""
 
 import copy
+import functools
 import pickle
 import random
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import P, lax
+from jax import P, lax, make_array_from_single_device_arrays
 from jax.experimental import multihost_utils
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -81,6 +82,7 @@ def placing():
     backwards = grid(devices=slice(None, None, -1))
     return (
         [x, put(), put(("b", "a")), put(None, "a"), put(value=1.5)],
+        put("a", value=VALUE[:0]) + 1,
         [put("b", value=x), put("a", value=x, mesh=backwards), jax.device_put(x)],
         [put("a", value=x, mesh=grid(devices=slice(4, 8))), put(value=jnp.ones(2))],
         [x.sharding.shard_shape(x.shape), x.is_fully_replicated, x.nbytes, x.device],
@@ -131,9 +133,7 @@ def made_from_pieces():
 
     def remade(array):
         pieces = [shard.data for shard in reversed(array.addressable_shards)]
-        return jax.make_array_from_single_device_arrays(
-            array.shape, array.sharding, pieces
-        )
+        return make_array_from_single_device_arrays(array.shape, array.sharding, pieces)
 
     return (
         [remade(x), jax.make_array_from_process_local_data(x.sharding, VALUE)],
@@ -213,7 +213,10 @@ def shardings_given_to_jit():
 def layouts():
     columns_first = Format(Layout((1, 0)), put("a").sharding)
     x = jax.device_put(put("a"), columns_first)
-    return x, x.format, (x + 1).format, jax.jit(abs, out_shardings=x.format)(x).format
+    made = jax.make_array_from_callback(x.shape, x.format, VALUE.__getitem__)
+    arrays = [x, x + 1, jax.jit(abs, out_shardings=x.format)(x), x.addressable_data(2)]
+    arrays += [made, put("b", value=x)]
+    return arrays, [each.format for each in arrays]
 
 
 @case
@@ -331,6 +334,27 @@ def rejects_too_few_pieces():
     x = put("a")
     pieces = [shard.data for shard in x.addressable_shards[1:]]
     return jax.make_array_from_single_device_arrays(x.shape, x.sharding, pieces)
+
+
+@case
+def rejects_pieces_that_are_traced():
+    x = put()
+    make = functools.partial(make_array_from_single_device_arrays, x.shape, x.sharding)
+    return jax.jit(lambda x: make([x] * 8).shape)(VALUE)
+
+
+@case
+def rejects_an_implicit_transfer_between_devices():
+    x, y = put("a"), jnp.ones((8, 8))
+    with jax.transfer_guard("disallow"):
+        return jax.jit(lambda x, y: x + y)(x, y)
+
+
+@case
+def allows_explicit_transfers():
+    x, y = put("a"), jnp.ones((8, 8))
+    with jax.transfer_guard("disallow"):
+        return jax.jit(lambda x, y: x + y)(x, put(value=y)), x.addressable_data(3)
 
 
 @case

@@ -3,7 +3,8 @@
 The model. A fake mesh has its own CPU client. That client's one real device is device
 0, and the others are stand-ins: Python objects that JAX's meshes and shardings accept
 and that XLA never sees (`devices.py`). An array on stand-ins is one buffer with the
-whole value, and the sharding that it would have (`array.py`, `placement.py`).
+whole value, and the sharding that it would have (`array.py`, `placement.py`,
+`assembly.py`).
 
 JAX traces, differentiates, checks and lowers a program as it would for real devices,
 so types and errors are its own. Beside that lowering we make a *folded* one, which

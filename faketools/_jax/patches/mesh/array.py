@@ -9,15 +9,17 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.experimental.layout import Format
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractMesh, Mesh, Sharding
 from numpy.typing import NDArray
 
+from faketools._jax.compiled import layouts
 from faketools._jax.patches import host_sync
 from faketools._jax.patches.mesh.devices import on_stand_ins, real_device
 from faketools._jax.patches.mesh.types import ArrayImpl, Shard
 from faketools._jax.private import private
 from faketools._jax.releases import single_device_sharding
+from faketools._jax.tracing import outside_traces
 from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
 
@@ -140,7 +142,7 @@ class MeshArray(jax.Array):
 
     def unsafe_buffer_pointer(self) -> int:
         if self.sharding.num_devices > 1:
-            raise ValueError("Only an array on one device has a buffer pointer.")
+            raise jax.errors.JaxRuntimeError("A sharded array has no one pointer.")
         return cast(int, self.buffer.unsafe_buffer_pointer())
 
     def __dlpack__(self, **options: Any) -> object:
@@ -226,14 +228,28 @@ def mark_unknown(value: object, aspects: frozenset[Aspect]) -> None:
         array.label = array.label._replace(unknown=array.label.unknown | aspects)
 
 
-def from_host(value: NDArray[np.generic], weak_type: bool, label: Label) -> jax.Array:
+def from_host(
+    value: NDArray[np.generic],
+    weak_type: bool,
+    label: Label,
+    layout: Layout | None = None,
+) -> jax.Array:
     """Returns an array that may share the memory of `value`."""
     device = real_device(label.sharding._internal_device_list[0])
     where = single_device_sharding(device, memory_kind=label.sharding.memory_kind)
     aval = jax.core.ShapedArray(value.shape, value.dtype, weak_type)
     put = private("lib", "xla_client").batched_device_put
     buffer = put(aval, where, [value], [device], label.committed, enable_x64=True)
+    if layout is not None:
+        with outside_traces():
+            buffer = layouts.laid_out(buffer, layout)
     return MeshArray(buffer, label) if on_stand_ins(label.sharding) else buffer
+
+
+def special_layout(value: object) -> Layout | None:
+    """Returns the layout of an array, unless it is the default."""
+    layout = layouts.stored_layout(value)
+    return None if layout is None or layouts.is_plain(layout) else layout
 
 
 def is_unreduced(sharding: Sharding) -> bool:
@@ -261,7 +277,8 @@ def _data_of(shard: Shard, whole: MeshArray) -> jax.Array:
         else:
             value = whole.buffer._value
         piece = np.array(value[index])
-        return from_host(piece, whole.weak_type, Label(alone, whole.committed))
+        label = Label(alone, whole.committed)
+        return from_host(piece, whole.weak_type, label, special_layout(whole.buffer))
 
 
 @functools.lru_cache(maxsize=4)

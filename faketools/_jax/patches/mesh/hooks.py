@@ -10,6 +10,7 @@ import jax
 from faketools._jax import unknowns
 from faketools._jax.patches.mesh import (
     array,
+    assembly,
     calls,
     devices,
     executables,
@@ -27,6 +28,7 @@ def _apply(fold: lowering.Fold) -> Iterator[None]:
     with (
         devices.stand_ins_listed(),
         placement.placement_on_stand_ins(),
+        assembly.assembly_on_stand_ins(),
         lowering.lowering_folded(fold),
         executables.compiling_folded(),
         calls.calling_folded(),

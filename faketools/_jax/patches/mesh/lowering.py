@@ -146,6 +146,13 @@ def _lower(
     with _shardy_on() as was_on:
         for_mesh = {**options, "lowering_parameters": _with_placeholders(parameters)}
         real = original(name, jaxpr, **for_mesh)
+    if has_primitive(jaxpr.jaxpr, "custom_partitioning") and (
+        "@CustomSPMDPartitioning" in str(real.module)
+    ):
+        raise NotImplementedError(
+            "fake_mesh cannot run the rule of a custom_partitioning, which only the "
+            "compiler's partitioner calls. Use fake_devices, or a shard_map."
+        )
     # JAX keeps the module while the jaxpr lives, so the reverse would keep both.
     weak_jaxpr = weakref.ref(jaxpr)
 

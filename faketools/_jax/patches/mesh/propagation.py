@@ -52,7 +52,12 @@ def propagate(module: Module) -> Signature | None:
             _pass_manager().run(program)
         except private("lib.mlir", "ir").MLIRError:
             return None
-        return _signature_of(program)
+        arguments, results = _signature_of(program)
+        main = private("lib.mlir", "ir").SymbolTable(program)["main"]
+        for i, result in enumerate(main.type.results):
+            if 0 in getattr(result, "shape", ()):  # XLA splits no empty result.
+                results[i] = private("lib", "xla_client").HloSharding.replicate()
+        return Signature(arguments, results)
 
 
 def _pass_manager() -> PassManager:
