@@ -1,11 +1,9 @@
 site_name: faketools
 site_description: Test multi-device JAX on one CPU.
 use_directory_urls: false # So that the built site opens from the disk.
-hooks: [scripts/site_hooks.py]
-watch: [faketools, README.md, CONTRIBUTING.md]
+docs_dir: build/docs # scripts/docs gathers the pages there.
 
 theme:
-  name: material
   font: false # The site loads nothing from other hosts.
   palette:
     primary: teal
@@ -16,11 +14,6 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
-
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 
 plugins:
   - search:
