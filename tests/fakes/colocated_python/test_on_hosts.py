@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import os
+import re
 import sys
 import threading
 import typing
@@ -205,4 +206,6 @@ def test_a_fake_that_is_never_stopped_ends_quietly_with_the_program():
         reader.read.specialize(devices=jax.devices("cpu"))()
     """)
     assert result.stdout == "[host 0] released\n"
-    assert "Traceback" not in result.stderr
+    # With or without the fake, JAX's own finalizer may run after its modules are gone.
+    jaxs_own = r"Exception ignored .*MethodCallerAtBackend.__del__.*\nTraceback"
+    assert "Traceback" not in re.sub(jaxs_own, "", result.stderr)

@@ -368,7 +368,7 @@ def test_the_log_says_which_calls_would_block(log):
     assert log[0].devices == tuple(jax.devices("cpu"))
     assert log[0].location.startswith(f"{__file__}:")
     assert repr(log) == "<ColocatedLog: 6 calls, 4 blocking>"
-    with raises("4 of 6", "add_one", "test_colocated.py:", error=AssertionError):
+    with raises("4 of 6", "add_one", "test_runtime.py:", error=AssertionError):
         log.assert_never_blocked()
     log.clear()
     add_one(x)
