@@ -90,18 +90,19 @@ def _positions(argnums: object, count: int) -> list[int]:
 
 def _leaves_of(donation: "Donation", argument: int, shown_as: int) -> list[int]:
     call = donation.call
+    passed = set(map(id, donation.given))
+    for path, leaf in jax.tree.leaves_with_path(call.args[argument]):
+        if isinstance(leaf, ARRAYS) and id(leaf) not in passed:
+            raise Misuse(
+                f"args[{shown_as}]{jax.tree_util.keystr(path)} does not reach jax.jit "
+                "as it is, so its donation cannot be checked. Under fake_pmap, use "
+                "fake_devices instead."
+            )
     found = [i for i, origin in enumerate(call.origins) if origin.argument == argument]
     if not found:
         raise Misuse(
             f"argument {shown_as} is static or has no array, so it cannot be checked."
         )
-    passed = set(map(id, donation.given))
-    for path, leaf in jax.tree.leaves_with_path(call.args[argument]):
-        if isinstance(leaf, ARRAYS) and id(leaf) not in passed:
-            raise Misuse(
-                f"{jax.tree_util.keystr(path)} of argument {shown_as} does not reach "
-                "jax.jit as it is, so its donation cannot be checked."
-            )
     return found
 
 

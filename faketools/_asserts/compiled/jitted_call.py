@@ -202,7 +202,8 @@ def _dynamic(
 
 def _lower(inner: InnerCall) -> Lowered:
     assert isinstance(inner.stage, Traced)
-    return inner.stage.lower()
+    lowered: Lowered = inner.stage.lower()
+    return lowered
 
 
 class _Jitted:
@@ -232,5 +233,4 @@ class _Jitted:
             return (result, arrays_of(updates)) if updates else result
 
         function.__name__ = self.__name__
-        lowered: Lowered = jax.jit(function).lower(*map(arrays_of, args))
-        return lowered
+        return jax.jit(function).lower(*map(arrays_of, args))

@@ -22,7 +22,8 @@ _FAKES = tuple(
     f"faketools.{package}."
     for package in ("_replicas", "_pods", "_jax.patches.mesh", "_jax.patches.pod")
 )
-_LOWERING = "jax._src.interpreters.mlir"
+# A constant is read once, to be compiled in, and a callback is noted at its launch.
+_NOT_COUNTED = ("jax._src.interpreters.mlir", "jax._src.callback")
 
 
 class Read(NamedTuple):
@@ -52,8 +53,8 @@ def note_read(array: object, *, via: str = "") -> None:
         return
     method, is_in_jax = "", True
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_globals.get("__name__") == _LOWERING:
-            return  # A constant is read once, to be compiled in.
+        if frame.f_globals.get("__name__") in _NOT_COUNTED:
+            return
         is_in_jax &= package_of(frame) in ("jax", "faketools")
         if is_in_jax and not frame.f_code.co_name.startswith(("reraise", "wrapper")):
             method = frame.f_code.co_name

@@ -169,6 +169,17 @@ def test_pmap(four_devices, failure):
     assert "32 B  is not" in failure(ft.assert_donated, jax.pmap(add_one), x, argnums=0)
 
 
+def test_a_wrapper_that_passes_on_other_arrays_is_refused():
+    class Copying:
+        __call__ = step = staticmethod(donating(add_one))
+
+        def lower(self, x):
+            return self.step.lower(jnp.copy(x))
+
+    with pytest.raises(ft.MisuseError, match=r"args\[0\] does not reach jax.jit"):
+        ft.assert_donated(Copying(), jnp.ones(2), argnums=0)
+
+
 @pytest.mark.parametrize("argnums", [1, -2, (), None, "0", True, 0.0, [0, "a"]])
 def test_bad_argnums(argnums):
     with pytest.raises(ft.MisuseError, match="argnums must be"):
