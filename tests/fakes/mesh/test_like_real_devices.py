@@ -220,6 +220,13 @@ def layouts():
 
 
 @case
+def tiles_under_fake_layouts():
+    with ft.fake_layouts():
+        x = jax.device_put(VALUE, Format(Layout((0, 1), ((2, 4),)), put("a").sharding))
+        return [each.format for each in (x, x + 1, x.addressable_data(3))]
+
+
+@case
 def host_memory():
     x = jax.device_put(VALUE, put("a").sharding.with_memory_kind("pinned_host"))
     return x, jax.device_put(x, put("a").sharding) + 1
