@@ -61,8 +61,9 @@ def propagate(module: Module) -> Signature | None:
 
 
 def _pass_manager() -> PassManager:
-    parse: Callable[[str], PassManager]
-    parse = private("lib.mlir", "passmanager").PassManager.parse
+    parse: Callable[[str], PassManager] = private(
+        "lib.mlir", "passmanager"
+    ).PassManager.parse
     try:
         return parse(_PASSES)
     except ValueError:
