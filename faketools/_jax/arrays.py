@@ -1,6 +1,7 @@
 """Makes arrays from host values without compiling, and keeps their weak type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +25,7 @@ def from_host(
     With no sharding, the only piece becomes uncommitted, on the default device.
     """
     aval = jax.core.ShapedArray(shape, pieces[0].dtype, weak_type)
-    put = private("interpreters.pxla", "batched_device_put")
+    put: Callable[..., jax.Array] = private("interpreters.pxla", "batched_device_put")
     if sharding is None:
         device = private("interpreters.pxla", "get_default_device")()
         alone = single_device_sharding(device)
@@ -33,7 +34,7 @@ def from_host(
     return put(aval, sharding, pieces, list(sharding.mesh.devices.flat))
 
 
-def committed_positions(values: Sequence[object]) -> list[int]:
+def committed_positions(values: Sequence[Any]) -> list[int]:
     """Says which values are arrays committed to devices. It is on a hot path."""
     plain = concrete_array_type()
     return [

@@ -223,7 +223,7 @@ def discharged(jaxpr: Jaxpr) -> Jaxpr:
     discharge = private("state.discharge", "discharge_state")
     if "consts" in inspect.signature(discharge).parameters:  # JAX 0.9
         return _closed_type()(*discharge(jaxpr.jaxpr, jaxpr.consts))
-    return discharge(jaxpr)
+    return closed(discharge(jaxpr))
 
 
 def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:

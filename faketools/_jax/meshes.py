@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -42,7 +42,7 @@ CASTS = frozenset(
 
 
 @functools.lru_cache(maxsize=256)
-def pmap_mesh(axis_name: Hashable, size: int) -> AbstractMesh:
+def pmap_mesh(axis_name: Any, size: int) -> AbstractMesh:
     return AbstractMesh((size,), (axis_name,), (AxisType.Manual,))
 
 
@@ -115,11 +115,18 @@ class Outside:
             context.set_axis_env(axes)
 
 
+def of_array(aval: Aval) -> jax.core.ShapedArray:
+    """Returns the type of an array, or of the one that a future or reference holds."""
+    inner = getattr(aval, "inner_aval", aval)
+    assert isinstance(inner, jax.core.ShapedArray), aval
+    return inner
+
+
 def retyped(
-    aval: jax.core.ShapedArray, shape: tuple[int, ...], mesh: AbstractMesh | None = None
+    aval: Aval, shape: tuple[int, ...], mesh: AbstractMesh | None = None
 ) -> jax.core.ShapedArray:
     """Returns `aval` with another shape, and on `mesh` or on none."""
-    aval = getattr(aval, "inner_aval", aval)  # A future is held as its result.
+    aval = of_array(aval)
     sharding = mesh and jax.NamedSharding(mesh, jax.P(*[None] * len(shape)))
     return jax.core.ShapedArray(shape, aval.dtype, aval.weak_type, sharding=sharding)
 
@@ -135,15 +142,6 @@ def constant_without_mesh(value: jax.Array) -> jax.Array:
         return value
     with outside_traces(), no_mesh():
         return uncommitted_copy(value)
-
-
-def varying_like(
-    value: jax.Array, inputs: Sequence[jax.core.ShapedArray], mesh: AbstractMesh
-) -> jax.core.ShapedArray:
-    """Returns the type of a result that varies wherever one of `inputs` does."""
-    aval = retyped(jax.typeof(value), value.shape, mesh)
-    varying = frozenset().union(*(each.mat.varying for each in inputs))
-    return aval.update(manual_axis_type=aval.mat.update(varying=varying))
 
 
 def ppermute_axes(
@@ -173,8 +171,10 @@ def _without_sharding(param: object) -> object:
 def entered(shard_map: Equation) -> AbstractMesh:
     """Returns the mesh that the body of a `shard_map` equation sees."""
     manual = dict.fromkeys(shard_map.params["newly_manual_axes"], AxisType.Manual)
-    mesh: AbstractMesh = shard_map.params["mesh"].abstract_mesh
-    return mesh.update_axis_types(manual)
+    mesh: AbstractMesh = shard_map.params["mesh"].abstract_mesh.update_axis_types(
+        manual
+    )
+    return mesh
 
 
 def sharding_in_type(aval: object) -> jax.NamedSharding | None:
@@ -185,7 +185,7 @@ def sharding_in_type(aval: object) -> jax.NamedSharding | None:
 
 def placed(aval: Aval, sharding: jax.NamedSharding) -> jax.core.ShapedArray:
     """Returns the type of a value of type `aval` that is put on `sharding`."""
-    return private("core", "update_aval_with_sharding")(aval, sharding)
+    return of_array(private("core", "update_aval_with_sharding")(aval, sharding))
 
 
 def with_devices(sharding: jax.NamedSharding) -> jax.NamedSharding:
@@ -196,8 +196,3 @@ def with_devices(sharding: jax.NamedSharding) -> jax.NamedSharding:
             abstract.axis_sizes, abstract.axis_names, abstract.axis_types
         )
     return jax.NamedSharding(mesh, sharding.spec)
-
-
-def is_sum(unreduced_spec: jax.P) -> bool:
-    kind = getattr(unreduced_spec, "unreduced_kind", None)
-    return kind is None or kind.name == "sum"

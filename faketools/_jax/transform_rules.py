@@ -108,9 +108,10 @@ def _rebuilt(
 ) -> Equation:
     invars = list(inputs)
     _, effects = equation.primitive.abstract_eval(*(v.aval for v in invars), **params)
-    return equation.replace(
+    rebuilt: Equation = equation.replace(
         invars=invars, outvars=list(outputs), params=dict(params), effects=effects
     )
+    return rebuilt
 
 
 def def_dce_rule(
@@ -155,7 +156,9 @@ def def_checkpoint_rule(
                 jaxpr.jaxpr, unknown_in, True, False, False, policy
             )
             outputs[:] = [not each for each in unknown], has_late
-            return Halves(*map(jaxprs.closed, (early, late)), has_late), outputs[0]
+            return Halves(jaxprs.closed(early), jaxprs.closed(late), has_late), outputs[
+                0
+            ]
 
         early, late = rule(split, known_in, **equation.params)
         known_out, late_out = outputs

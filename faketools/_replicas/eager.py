@@ -98,8 +98,9 @@ class StackedTrace(BodyTrace):
         return StackedTracer(self, aval or replica_aval(value, self._grid), value)
 
     def value_of(self, x: jax.Array) -> Value:
-        own = isinstance(x, StackedTracer) and x._trace is self
-        return x.value if own else Value(x)
+        return (
+            x.value if isinstance(x, StackedTracer) and x._trace is self else Value(x)
+        )
 
     def stage_value(self, val: jax.Array) -> object:
         if jaxprs.folds_constants([val]):
@@ -144,6 +145,7 @@ class StackedTrace(BodyTrace):
         results = self._run(program, [*map(Value, captured), *values])
         for arg, ref in reversed(list(zip(args, refs, strict=True))):
             if ref:
+                assert isinstance(arg, StackedTracer)
                 arg.value = results.pop().value
         return results if primitive.multiple_results else results[0]
 

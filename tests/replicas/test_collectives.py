@@ -18,7 +18,17 @@ GROUPS = [None, [[3, 0], [1, 2]]]
 CHAIN = [(0, 1), (1, 2), (2, 3)]
 
 
-@pytest.fixture(params=ENGINES)
+# All engines share one definition of each collective, so two are enough for most runs.
+@pytest.fixture(
+    params=[
+        "compiled",
+        "lockstep",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("uncompiled", "mesh")
+        ),
+    ]
+)
 def engine(request):
     return request.param
 
@@ -140,12 +150,14 @@ def test_vmap_of_ragged_all_to_all(pmap, groups):
         (4, 0, "replica 1 receives slices that overlap"),
     ],
 )
-def test_bad_sizes_and_offsets_raise(pmap, table, value, message):
+def test_bad_sizes_and_offsets_raise(pmap, engine, table, value, message):
     data, ones = np.ones((4, 4), np.float32), np.ones((4, 4), np.int32)
     sender, receiver = np.indices((4, 4), np.int32)
     args = [data, data, receiver, ones, sender, ones.copy()]
     args[table][2, 1] = value
-    with pytest.raises(Exception, match=f"test_collectives.py.*{message}"):
+    # lockstep raises from the call, so the traceback has its line.
+    line = "" if engine == "lockstep" else "test_collectives.py.*"
+    with pytest.raises(Exception, match=line + message):
         np.asarray(pmap(ragged())(*args))
 
 

@@ -14,6 +14,8 @@ from support import run_code
 import faketools
 from faketools._jax import jaxprs
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).uniform(-1, 1, (4, 4)).astype(np.float32)
 
 

@@ -10,6 +10,7 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import Phase, given, settings, strategies as st
 from jax import P, lax
 from jax.sharding import AxisType
@@ -187,6 +188,7 @@ def test_fakes_agree_with_real_pmap(program, outer):
     )
 
 
+@pytest.mark.slow
 @examples
 @given(
     # JAX's varying types do not allow reductions in groups.

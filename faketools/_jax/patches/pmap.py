@@ -137,7 +137,8 @@ def _cached_build() -> Callable[..., _Built]:
         )
         return _Built(run, run)
 
-    return private("linear_util", "cache")(build)
+    cached: Callable[..., _Built] = private("linear_util", "cache")(build)
+    return cached
 
 
 @contextlib.contextmanager

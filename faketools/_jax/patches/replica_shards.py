@@ -39,7 +39,10 @@ class _ReplicaShard(jax.Shard):
     @functools.cached_property
     def data(self) -> jax.Array:
         with outside_traces(), meshes.no_mesh(), jax.transfer_guard("allow"):
-            return lax.dynamic_index_in_dim(self._array, self._replica, self._axis)
+            own: jax.Array = lax.dynamic_index_in_dim(
+                self._array, self._replica, self._axis
+            )
+        return own
 
 
 class _ReplicaShards(list[jax.Shard]):

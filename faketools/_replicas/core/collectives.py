@@ -232,7 +232,8 @@ def find(name: str, operands: Sequence[Aval], params: Params) -> CollectiveRule:
     if len(set(names)) < len(names):
         raise ValueError(f"{name}: an axis is named twice in {names}.")
     collective = _COLLECTIVES[name]
-    if collective.combine in ("max", "min") and np.dtype(operands[0]).kind == "c":
+    orders = collective.combine in ("max", "min")
+    if orders and meshes.of_array(operands[0]).dtype.kind == "c":
         raise NotImplementedError(f"{name}: XLA cannot order complex numbers.")
     return collective
 

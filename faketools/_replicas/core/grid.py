@@ -6,12 +6,12 @@ import math
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 
-import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 from numpy.typing import NDArray
 
 from faketools._jax import meshes
+from faketools._jax.types import Aval
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -65,8 +65,9 @@ class Grid:
             return tuple(map(tuple, rows))
         return tuple(tuple(row[i] for i in group) for row in rows for group in within)
 
-    def invariant_axes(self, aval: jax.core.ShapedArray) -> tuple[Hashable, ...]:
+    def invariant_axes(self, aval: Aval) -> tuple[Hashable, ...]:
         """The axes along which shard_map's types say that a value is the same."""
         if not self.check_vma:
             return ()
-        return tuple(name for name in self.sizes if name not in aval.mat.vur)
+        differing = meshes.of_array(aval).mat.vur
+        return tuple(name for name in self.sizes if name not in differing)

@@ -10,6 +10,8 @@ from collections.abc import Hashable, Sequence
 import jax
 
 from faketools._errors import CollectiveMismatchError
+from faketools._jax import meshes
+from faketools._jax.types import Aval
 from faketools._replicas.core import collectives
 
 Route = tuple[tuple[Hashable, ...], frozenset[tuple[int, int]]]
@@ -31,11 +33,9 @@ def longest_chain(perm: Sequence[tuple[int, int]]) -> int | None:
     return None if following else max(lengths)
 
 
-def check_pair(
-    params: collectives.Params, sent: jax.core.ShapedArray, where: str
-) -> None:
+def check_pair(params: collectives.Params, sent: Aval, where: str) -> None:
     """Checks a `precv`, which is at `where`, against the type that was sent to it."""
-    wanted = params["out_shape"]
+    wanted, sent = params["out_shape"], meshes.of_array(sent)
     if (wanted.shape, wanted.dtype) != (sent.shape, sent.dtype):
         raise CollectiveMismatchError(
             f"precv at {where} expects {wanted.str_short(True)}, but its psend sends "

@@ -69,10 +69,9 @@ def ordered_effects_error(effects: Sequence[object]) -> ValueError:
 
 def branch_for_platform(params: Params, platform: str) -> Jaxpr | None:
     """Returns the branch of `lax.platform_dependent`, or None for another `cond`."""
-    branch: Jaxpr
     for branch, platforms in zip(
         params["branches"], params.get("branches_platforms") or (), strict=False
     ):
         if platforms is None or platform in platforms:
-            return branch
+            return jaxprs.closed(branch)
     return None

@@ -111,7 +111,7 @@ def check(
         problems = jnp.select(faults, [1, 2, 3, 4])
         i = jnp.argmax(problems > 0)
         there = me * per_peer + i % per_peer
-        quoted = [
+        quoted: list[list[jax.Array | int]] = [
             [0],
             [1, i, sizes[i]],
             [2, i, sizes[i], i // per_peer, there, expected[i]],

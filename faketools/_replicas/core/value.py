@@ -34,8 +34,9 @@ class Value(NamedTuple):
 def zeros(aval: Aval) -> jax.Array:
     """Returns zeros of a replica's type, without its mesh. Keys and tokens work too."""
     if jaxprs.is_token(aval):
-        return lax.create_token()
-    aval = meshes.retyped(aval, aval.shape)
+        token: jax.Array = lax.create_token()
+        return token
+    aval = meshes.retyped(aval, meshes.of_array(aval).shape)
     if not is_key(aval):
         return ad.zeros_like_aval(aval)
     data = jax.eval_shape(
@@ -55,9 +56,9 @@ def stack(rows: Sequence[jax.Array]) -> jax.Array:
         data = stack([jax.random.key_data(row) for row in rows])
         return as_keys(data, first.dtype)
     if all(map(_is_plain, rows)):
-        return jax.device_put(
-            np.stack([np.asarray(row, jax.typeof(row).dtype) for row in rows])
-        )
+        on_host = np.stack([np.asarray(row, jax.typeof(row).dtype) for row in rows])
+        stacked: jax.Array = jax.device_put(on_host)
+        return stacked
     return jnp.stack(rows)
 
 

@@ -130,7 +130,7 @@ class Exchange:
 
         def report(failed: np.ndarray, found: np.ndarray) -> None:
             # The earlier problems of the list can be the cause of the later ones.
-            replica = min(np.flatnonzero(failed), key=lambda i: found[i, 0])
+            replica = min(np.flatnonzero(failed).tolist(), key=lambda i: found[i, 0])
             problem, *quoted = found[replica]
             raise CollectiveMismatchError(
                 f"{collective.public_name} at {jaxprs.source_line(self._source)}: "

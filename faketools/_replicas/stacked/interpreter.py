@@ -269,7 +269,7 @@ class Interpreter(Replicas):
         )
 
 
-def _constant(value: object) -> Stacked:
+def _constant(value: jax.Array) -> Stacked:
     return Stacked(meshes.constant_without_mesh(value))
 
 
@@ -283,6 +283,6 @@ def _binder(equation: Equation) -> Function:
 def _uses_unusual_key(equation: Equation) -> bool:
     """Under vmap the rbg generators draw all replicas' numbers from the first key."""
     return equation.primitive.name.startswith("random_") and any(
-        is_key(v.aval) and str(v.aval.dtype) != "key<fry>"
+        is_key(aval := meshes.of_array(v.aval)) and str(aval.dtype) != "key<fry>"
         for v in (*equation.invars, *equation.outvars)
     )

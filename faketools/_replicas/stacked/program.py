@@ -7,6 +7,7 @@ so the rewrite cannot change a derivative or a check.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,11 +51,11 @@ def refuse_ref(aval: Aval) -> None:
 
 def replica_aval(value: Value, grid: Grid) -> Aval:
     """Returns the type that one replica sees."""
-    aval = jax.typeof(value.array)
+    aval: Aval = jax.typeof(value.array)
     refuse_ref(aval)
     if jaxprs.is_token(aval):
         return aval
-    shape = aval.shape[1:] if value.stacked else aval.shape
+    shape = meshes.of_array(aval).shape[1 if value.stacked else 0 :]
     return meshes.retyped(aval, shape, grid.mesh)
 
 
@@ -78,7 +79,7 @@ def trace_replica(
 def _without_mesh(aval: Aval, leading: tuple[int, ...] = ()) -> Aval:
     if jaxprs.is_token(aval):
         return aval
-    return meshes.retyped(aval, (*leading, *aval.shape))
+    return meshes.retyped(aval, (*leading, *meshes.of_array(aval).shape))
 
 
 def _out_avals(program: Program) -> list[Aval]:
@@ -119,7 +120,7 @@ def _check_floats(results: Sequence[jax.Array]) -> None:
             )
 
 
-def _lower(context: LoweringRuleContext, *operands: object, program: Program) -> object:
+def _lower(context: LoweringRuleContext, *operands: object, program: Program) -> Any:
     ordered = jaxprs.single_device_effects(program.jaxpr.effects)
     if ordered and program.grid.size > 1:
         raise ordered_effects_error(ordered)

@@ -112,7 +112,7 @@ def _would_repeat_a_loop_with_effects(linear: Jaxpr) -> bool:
 
 def _run_forward(
     program: Program, forward: Jaxpr, primals: Arrays
-) -> tuple[Arrays, list[Value]]:
+) -> tuple[list[jax.Array], list[Value]]:
     count = len(program.out_stacked)
     # A residual that is an input, such as a shared weight, needs no copy per replica.
     given = dict(
@@ -145,9 +145,10 @@ def _transpose(
         if not ad.is_undefined_primal(arg)
     ] + [
         (_seed(Value(cotangent, stacked), aval, grid), aval.to_tangent_aval())
-        for cotangent, stacked, aval in compress(
-            zip(cotangents, program.out_stacked, jaxpr.out_avals, strict=True), seeded
+        for cotangent, stacked, aval in zip(
+            cotangents, program.out_stacked, jaxpr.out_avals, strict=True
         )
+        if not isinstance(cotangent, ad.Zero)
     ]
     nonzero: list[bool] = []
 

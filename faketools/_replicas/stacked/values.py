@@ -70,7 +70,7 @@ class Stacked(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that one replica sees."""
-        return jax.typeof(self.array).shape[len(self.axes) :]
+        return tuple(jax.typeof(self.array).shape[len(self.axes) :])
 
     def over(self, axes: Sequence[Axis]) -> jax.Array:
         """Returns an array whose leading dimensions are exactly `axes`.
