@@ -9,6 +9,7 @@ from faketools._errors import UnsupportedJaxError
 from faketools._fakes.layouts import LAYOUTS_WITHOUT_JIT
 from faketools._fakes.lifecycle import Fake, PlainFake, inert
 from faketools._jax.patches.jit_off import shardings_kept
+from faketools._jax.patches.python_control_flow import numbers_made_arrays
 from faketools._jax.patches.settings import updates_ignored
 from faketools._util.arguments import check_booleans
 from faketools._util.shared_patch import SharedPatch
@@ -16,7 +17,11 @@ from faketools._util.shared_patch import SharedPatch
 _JIT_OFF: SharedPatch[bool] = SharedPatch(
     lambda off: updates_ignored("jax_disable_jit", off)
 )
-_SHARDINGS_KEPT: SharedPatch[None] = SharedPatch(lambda _: shardings_kept())
+_REPAIRS: list[SharedPatch[None]] = [
+    LAYOUTS_WITHOUT_JIT,
+    SharedPatch(lambda _: shardings_kept()),
+    SharedPatch(lambda _: numbers_made_arrays()),
+]
 
 
 def fake_jit(enable_patching: bool = True) -> PlainFake:
@@ -49,11 +54,10 @@ def fake_jit(enable_patching: bool = True) -> PlainFake:
 @contextlib.contextmanager
 def jit_off() -> Iterator[None]:
     with _JIT_OFF.on(True), contextlib.ExitStack() as stack:
-        # A JAX that has moved what these mend should not cost users `fake_jit`.
-        with contextlib.suppress(UnsupportedJaxError):
-            stack.enter_context(LAYOUTS_WITHOUT_JIT.on(None))
-        with contextlib.suppress(UnsupportedJaxError):
-            stack.enter_context(_SHARDINGS_KEPT.on(None))
+        for repair in _REPAIRS:
+            # A JAX that has moved what this mends should not cost users the fake.
+            with contextlib.suppress(UnsupportedJaxError):
+                stack.enter_context(repair.on(None))
         if not jax.config.jax_disable_jit:  # Inside `jax.disable_jit(False)`.
             stack.enter_context(jax.disable_jit())
         yield

@@ -86,3 +86,18 @@ def test_device_put_to_another_order_of_devices(line):
         )
     assert x.sharding == there
     np.testing.assert_array_equal(x, X)
+
+
+@pytest.mark.parametrize("fake", ["fake_jit", "fake_pmap_and_jit", "lockstep"])
+def test_loops_and_branches_make_arrays_of_numbers(fake, four_devices):
+    def body(x):
+        return (
+            lax.fori_loop(0, 2, lambda i, c: c + ~(i == 0), x),
+            lax.scan(lambda c, _: (False, ~c), True, length=2)[1],
+            lax.cond(True, lambda n: n.astype("f"), lambda n: 0.0, 1),
+            ~lax.switch(1, [lambda: True, lambda: False]),
+        )
+
+    real = jax.device_get(jax.pmap(body)(X))
+    with getattr(faketools, fake)():
+        faketools.assert_trees_all_equal(jax.pmap(body)(X), real, strict=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pkgutil
 import threading
 from collections.abc import Callable, Set
 from typing import ParamSpec, Protocol, TypeVar, cast
@@ -50,10 +51,8 @@ class _Checks:
     automatic: _Errors = checkify.automatic_checks
     all: _Errors = checkify.all_checks
 
-    __module__ = "faketools"
-
-    def __reduce__(self) -> str:
-        return "ChexifyChecks"
+    def __reduce__(self) -> tuple[object, ...]:
+        return pkgutil.resolve_name, ("faketools:ChexifyChecks",)
 
 
 ChexifyChecks = _Checks()
