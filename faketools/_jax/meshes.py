@@ -183,6 +183,11 @@ def sharding_in_type(aval: object) -> jax.NamedSharding | None:
     return inner.sharding if isinstance(inner, jax.core.ShapedArray) else None
 
 
+def placed(aval: Aval, sharding: jax.NamedSharding) -> jax.core.ShapedArray:
+    """Returns the type of a value of type `aval` that is put on `sharding`."""
+    return of_array(private("core", "update_aval_with_sharding")(aval, sharding))
+
+
 def with_devices(sharding: jax.NamedSharding) -> jax.NamedSharding:
     """Returns a type's sharding on the mesh that is set, or on the first devices."""
     abstract, mesh = sharding.mesh, private("mesh", "get_concrete_mesh")()
