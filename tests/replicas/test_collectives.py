@@ -15,6 +15,8 @@ import faketools
 
 REPLICAS, ROWS_IN, ROWS_OUT = 4, 12, 30
 GROUPS = [None, [[3, 0], [1, 2]]]
+# JAX 0.10's own rules for ragged_all_to_all have faults; see docs/collectives.md.
+FAULTY_RULES = jax.__version_info__ < (0, 11)
 CHAIN = [(0, 1), (1, 2), (2, 3)]
 
 
@@ -117,6 +119,8 @@ def test_ragged_all_to_all(pmap, groups):
 
 @pytest.mark.parametrize("groups", GROUPS)
 def test_gradient_of_ragged_all_to_all(pmap, groups):
+    if groups and FAULTY_RULES:
+        pytest.skip("This JAX ignores the groups when it transposes the offsets.")
     operand, output, *tables = ragged_arguments(1, groups)
     weights = np.random.default_rng(2).normal(size=output.shape).astype(np.float32)
     loss = lambda *data: jnp.sum(pmap(ragged(groups))(*data, *tables) * weights)
@@ -128,11 +132,15 @@ def test_gradient_of_ragged_all_to_all(pmap, groups):
         sent.reshape(operand.shape), kept.reshape(output.shape), *tables, groups
     )
     expected = np.bincount(moved.ravel(), weights.ravel(), len(numbers))
-    np.testing.assert_allclose(np.concatenate([np.ravel(g) for g in got]), expected)
+    np.testing.assert_allclose(np.ravel(got[0]), expected[: operand.size])
+    if not FAULTY_RULES:
+        np.testing.assert_allclose(np.ravel(got[1]), expected[operand.size :])
 
 
 @pytest.mark.parametrize("groups", GROUPS)
 def test_vmap_of_ragged_all_to_all(pmap, groups):
+    if groups and FAULTY_RULES:
+        pytest.skip("This JAX refuses vmap with groups.")
     examples = [ragged_arguments(seed, groups) for seed in range(3)]
     args = [np.stack(each, 1) for each in zip(*examples, strict=True)]
     expected = np.stack([ragged_model(*each, groups) for each in examples], 1)
