@@ -158,9 +158,7 @@ class PodArray(jax.Array):
         host_sync.note_read(self)
         if (data := self.data()) is not None:
             return data
-        on_this_host = self.is_fully_addressable or private(
-            "array", "_process_has_full_value_in_mcjax"
-        )(self._sharding, self.shape)
+        on_this_host = _all_on_this_host(self._sharding, self.shape)
         if on_this_host and self.run.read_as is not None:
             filler = np.asarray(self.run.read_as).astype(self.dtype)
             return np.broadcast_to(filler, self.shape)
@@ -184,6 +182,13 @@ class PodArray(jax.Array):
             return str(private("lib", "xla_client").ArrayImpl.__repr__(self))
         state = "deleted" if self.is_deleted() else "no data under fake_pod"
         return f"Array(shape={self.shape}, dtype={self.dtype}, {state})"
+
+
+@functools.lru_cache(256)
+def _all_on_this_host(sharding: Sharding, shape: tuple[int, ...]) -> bool:
+    indices = sharding.devices_indices_map(shape)
+    local = {str(indices[device]) for device in sharding.addressable_devices}
+    return local.issuperset(map(str, indices.values()))
 
 
 def may_have_value(aval: ShapedArray, sharding: Sharding) -> bool:
