@@ -30,6 +30,10 @@ _NEED = re.compile(
     r"(?:required for [\w ]+\(|Used |Allocation \(size=)([\d.]+)([KMGTP]?)"
 )
 _SHOWN = 5
+_NO_CUDNN = (
+    "This is a limit of fake_pod, not of the pod: cuDNN's attention compiles only with "
+    "a GPU. Use implementation='xla' in a dry run; it needs more memory."
+)
 
 
 @dataclasses.dataclass
@@ -94,6 +98,8 @@ class Account:
             with progress(f"fake_pod: compiling {_short(name)} for {self.name}"):
                 yield
         except jax.errors.JaxRuntimeError as error:
+            if "deviceless cuDNN" in str(error):
+                error.add_note(_NO_CUDNN)
             if not _OUT_OF_HBM.search(str(error)):
                 raise
             found = buffers.lowered_buffers(lowering, devices)

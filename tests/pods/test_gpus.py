@@ -70,3 +70,13 @@ def test_memory_is_held_to_jaxs_share_of_the_gpu(monkeypatch):
         jnp.sin(x)
     monkeypatch.undo()
     assert pod.peak_bytes == 64 * GIB < pod.capacity_bytes
+
+
+def test_cudnn_attention_is_refused_as_a_limit_of_the_fake():
+    with ft.fake_pod("h100-1"):
+        x = jnp.ones((2, 128, 4, 64), jnp.bfloat16)
+        with pytest.raises(
+            jax.errors.JaxRuntimeError, match="limit of fake_pod"
+        ) as caught:
+            jax.nn.dot_product_attention(x, x, x, implementation="cudnn")
+    assert "_jax/patches" not in str(caught.value)

@@ -14,14 +14,19 @@ from jax.tree_util import PyTreeDef
 from faketools._jax.compiled import buffers
 from faketools._jax.compiled.buffers import Executable, Lowering
 from faketools._jax.compiled.flops import product_flops
+from faketools._jax.patches import patch
 from faketools._jax.patches.patch import wrapped
 from faketools._jax.patches.pod import array, compilers, runs, values
 from faketools._jax.patches.pod.array import PodArray
 from faketools._jax.private import private
+from faketools._jax.tracing import hide_frames_under
 from faketools._jax.types import Jaxpr
 
 _Original = Callable[..., object]
 _PXLA = "interpreters.pxla"
+
+# Or the wrappers would be given as the source lines of a program's operations.
+hide_frames_under(patch.__file__)
 
 
 @contextlib.contextmanager
