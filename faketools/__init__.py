@@ -220,10 +220,10 @@ if TYPE_CHECKING:
         assert_mesh_invariant as assert_mesh_invariant,
     )
     from faketools._runners.test_case import TestCase as TestCase
+    from faketools._runners.variants.cases import params_product as params_product
     from faketools._runners.variants.decorator import (
         ChexVariantType as ChexVariantType,
         all_variants as all_variants,
-        params_product as params_product,
         variants as variants,
     )
 

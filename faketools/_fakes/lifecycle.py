@@ -117,7 +117,7 @@ class Fake(Generic[_Value]):
             decorated.run = self._wrap(decorated.run)  # type: ignore[method-assign]
             return decorated
         if isinstance(decorated, staticmethod | classmethod):
-            return type(decorated)(self._decorate(decorated.__func__))
+            return type(decorated)(self(decorated.__func__))
         if hasattr(decorated, "testcases") and hasattr(decorated, "_test_method"):
             # absl's parameterized decorators return a generator of tests.
             tests = copy.copy(decorated)

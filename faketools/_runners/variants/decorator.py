@@ -13,7 +13,7 @@ import re
 import sys
 import types
 import unittest
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 from faketools._runners.variants.modes import (
@@ -120,49 +120,6 @@ def all_variants(
     )
 
 
-def params_product(
-    *params_lists: Iterable[Sequence[object]], named: bool = False
-) -> list[tuple[Any, ...]]:
-    """Returns each way to pick one tuple from every list, joined into one tuple.
-
-    Args:
-        *params_lists: Lists of tuples of arguments.
-        named: Each tuple starts with a name, as for `named_parameters`. The names
-            are joined with underscores.
-
-    Returns:
-        The cases, for absl's `parameters` or `named_parameters`.
-
-    Raises:
-        TypeError: A case is not a tuple, or has no name though `named` is set.
-
-    Example:
-        >>> sizes, types = [("small", 2), ("large", 9)], [("int", int)]
-        >>> faketools.params_product(sizes, types, named=True)
-        [('small_int', 2, <class 'int'>), ('large_int', 9, <class 'int'>)]
-    """
-    check_booleans("params_product", named=named)
-    lists = [list(each) for each in params_lists]
-    for case in itertools.chain(*lists):
-        if not isinstance(case, tuple | list):
-            raise TypeError(
-                f"params_product: each case must be a tuple, such as ({case!r},), "
-                f"got {case!r}."
-            )
-        if named and not (case and isinstance(case[0], str)):
-            raise TypeError(
-                f"params_product: a named case starts with its name, got {case!r}."
-            )
-
-    def joined(cases: Sequence[Sequence[object]]) -> tuple[object, ...]:
-        if not named:
-            return tuple(itertools.chain(*cases))
-        name = "_".join(str(case[0]) for case in cases)
-        return name, *itertools.chain(*(case[1:] for case in cases))
-
-    return [joined(cases) for cases in itertools.product(*lists)]
-
-
 def has_variants(test: object) -> bool:
     """Whether `test` has variants, or is a decorator's object around one that has."""
     parts = test, *getattr(test, "__dict__", {}).values()
@@ -183,7 +140,7 @@ class _FunctionLike:
             return getattr(vars(self).get("__wrapped__"), name)
         raise AttributeError(f"A test with variants has no attribute {name!r}.")
 
-    def __get__(self: _Test, instance: object, owner: type | None = None) -> _Test:
+    def __get__(self: Any, instance: object, owner: type | None = None) -> _Test:
         return self if instance is None else types.MethodType(self, instance)
 
 
@@ -244,7 +201,7 @@ class _VariedTest(_FunctionLike):
         if needs_unrolling and name.startswith(_PREFIX):
             delattr(owner, name)
             for i, test in enumerate(self):
-                new = test.__name__ if test.__x_use_name__ else f"{name}{i}"
+                new = test.__name__ if vars(test)["__x_use_name__"] else f"{name}{i}"
                 while new in vars(owner):
                     new += "_"
                 setattr(owner, new, test)

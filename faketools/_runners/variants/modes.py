@@ -6,7 +6,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -184,7 +184,7 @@ def _as_tuple(values: _Item | Iterable[_Item] | None) -> tuple[_Item, ...]:
     if values is None:
         return ()
     if isinstance(values, str) or not isinstance(values, Iterable):
-        return (cast(_Item, values),)
+        return (values,)
     return tuple(values)
 
 
@@ -263,7 +263,7 @@ def _with_pmap(fn: _Function, options: _Options) -> _Function:
 
     @functools.cache
     def pmapped(devices: tuple[jax.Device, ...] | None) -> _Function:
-        return jax.pmap(
+        mapped: _Function = jax.pmap(
             replica,
             options.axis_name,
             in_axes=(0, None, *axes),
@@ -271,6 +271,7 @@ def _with_pmap(fn: _Function, options: _Options) -> _Function:
             devices=devices,
             backend=options.backend,
         )
+        return mapped
 
     @functools.wraps(fn, updated=())
     def on_replicas(*args: object, **kwargs: object) -> object:
