@@ -102,10 +102,10 @@ class Pod:
             self._peak_text(),
         ]
         usages = list(self._account.programs.values())
-        largest = sorted(usages, key=lambda each: -each.footprint.total)[:_SHOWN]
+        largest = sorted(usages, key=_data_bytes, reverse=True)[:_SHOWN]
         # Small eager operations would only repeat what is alive around them.
-        least = largest[0].footprint.total / 1000 if largest else 0
-        shown = [u for u in usages if u in largest and u.footprint.total >= least]
+        least = _data_bytes(largest[0]) / 100 if largest else 0
+        shown = [u for u in usages if u in largest and _data_bytes(u) >= least]
         if shown:
             lines += ["", *_aligned([row for u in shown for row in self._rows(u)])]
         if rest := len(usages) - len(shown):
@@ -133,6 +133,10 @@ class Pod:
         )
         for other in others:
             yield "", "", "", "", other
+
+
+def _data_bytes(usage: Usage) -> int:
+    return usage.footprint.total - usage.footprint.code
 
 
 def _traffic(compiled: jax.stages.Compiled) -> list[str]:

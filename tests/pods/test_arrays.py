@@ -223,3 +223,17 @@ def test_arrays_and_programs_say_when_their_pod_has_ended():
         pod.programs[0].compiled(np.ones(2**19, "f"))
     with pytest.raises(ft.NoDataError):
         jax.jit(lambda: x[:2].sum())()
+
+
+@pytest.mark.parametrize("target", [jax.P("x"), jax.P()])
+def test_device_put_with_donation_deletes_what_real_jax_deletes(target):
+    def deleted():
+        mesh = jax.sharding.Mesh(jax.devices(), "x")
+        x = jax.device_put(np.ones(8), jax.NamedSharding(mesh, jax.P("x"))) + 1
+        jax.device_put(x, jax.NamedSharding(mesh, target), donate=True)
+        return x.is_deleted()
+
+    with ft.fake_devices(4):
+        expected = deleted()
+    with ft.fake_pod("v5e-4"):
+        assert deleted() == expected

@@ -40,7 +40,7 @@ def test_a_third_live_array_does_not_fit_but_dropped_ones_cost_nothing(pod, make
         error.capacity_bytes == pod.capacity_bytes == pytest.approx(15.75 * GIB, 1e-3)
     )
     assert "Drop live arrays" in str(error)
-    assert "from test_memory.py:" in str(error)
+    assert "f32[24576,1024,1024] P(('data', 'model'))  from test_memory" in str(error)
     assert pickle.loads(pickle.dumps(error)).needed_bytes == error.needed_bytes
     del error, second
     for _ in range(3):

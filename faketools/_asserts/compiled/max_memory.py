@@ -21,7 +21,7 @@ from faketools._util.text import bytes_text
 
 @assertion
 def assert_max_memory(
-    program: Lowered | Compiled, limit: int | str, **options: Unpack[Options]
+    program: Lowered | Compiled, limit: float | str, **options: Unpack[Options]
 ) -> None:
     """Checks that one call of a program needs at most `limit` bytes on each device.
 
@@ -51,8 +51,9 @@ def assert_max_memory(
         Traceback (most recent call last):
         AssertionError: assert_max_memory: ... needs 8.0 MiB on each device, ...
     """
+    is_whole = isinstance(limit, float) and limit.is_integer()  # Such as 16e9.
     try:
-        allowed = parse_size(limit)
+        allowed = parse_size(int(limit) if is_whole else limit)
     except ValueError as error:
         raise Misuse(f"limit: {error}") from None
     try:

@@ -20,6 +20,7 @@ def test_the_limit_is_exact_and_donation_counts_once(failure):
         ft.assert_max_memory(program, need)
         assert f"needs {need:,} B" in failure(ft.assert_max_memory, program, need - 1)
     ft.assert_max_memory(jax.jit(step, donate_argnums=0).lower(STATE), "4.1 MiB")
+    ft.assert_max_memory(plain, 9e6)
 
 
 def test_a_failure_gives_the_parts_the_leaves_and_the_cures(mesh, failure):

@@ -68,6 +68,8 @@ class PodArray(jax.Array):
             size = 0 if buffers.in_host_memory(sharding) else self.shard_bytes
             name = f"{array_name(aval.dtype, aval.shape)} "
             name += buffers.sharding_text(sharding)
+            for part in self.allocations:  # Shards now go by the name of the whole.
+                part.array = name
             self.allocations += (run.allocate(missing, size, name),)
         _live[id(self)] = self
 
@@ -160,7 +162,8 @@ class PodArray(jax.Array):
             return data
         on_this_host = _all_on_this_host(self._sharding, self.shape)
         if on_this_host and self.run.read_as is not None:
-            filler = np.asarray(self.run.read_as).astype(self.dtype)
+            with np.errstate(invalid="ignore"):  # NaN, read from integers.
+                filler = np.asarray(self.run.read_as).astype(self.dtype)
             return np.broadcast_to(filler, self.shape)
         raise NoDataError(
             f"{user_location(skip_libraries=True)} reads the value of "

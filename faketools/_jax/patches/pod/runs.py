@@ -18,6 +18,7 @@ class Allocation(Protocol):
     """Some bytes on each of some devices, in use until freed or no longer held."""
 
     devices: Devices
+    array: str
     freed: bool
 
     def free(self) -> None: ...

@@ -157,17 +157,11 @@ def _placed(
             layout = x.layout
             in_place = before.memory_kind == sharding.memory_kind
             in_place &= devices_of(before) <= devices_of(sharding)
-            if in_place and copy.name == "REUSE_INPUT":
+            # `donate=True` is only a permission: real devices keep the source too.
+            if in_place and copy.name != "ALWAYS_COPY":
                 shared = x.allocations
-            elif in_place and copy.name == "DONATE_INPUT":
-                x.delete()
     value = _value_of(x, aval, sharding)
-    result = PodArray(
-        aval, sharding, run=run, layout=layout, value=value, shared=shared
-    )
-    if copy.name == "DONATE_INPUT" and isinstance(x, jax.Array):
-        x.delete()
-    return result
+    return PodArray(aval, sharding, run=run, layout=layout, value=value, shared=shared)
 
 
 def _off_the_pod(
