@@ -187,6 +187,7 @@ close, ulp = ft.assert_trees_all_close, ft.assert_trees_all_close_ulp
         (close, objects(3 + 4j), objects(0), {"atol": 4.99}, False),
         (close, objects(3 + 4j), objects(0), {"atol": 5.01}, True),
         (close, BIG, NAN, {}, False),
+        (close, BIG, np.nextafter(np.longdouble(BIG), 0), {"rtol": 0}, False),
         (close, NAN, BIG, {}, False),
         (close, objects(NAN), NAN, {}, True),
         (close, objects(NAN), NAN, {"equal_nan": False}, False),
