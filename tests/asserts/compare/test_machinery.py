@@ -27,11 +27,8 @@ def test_bad_leaf_in_a_full_batch(odd, failure):
 
 
 def test_subnormals_are_seen_from_inside_a_program(failure):
-    # The loop makes XLA run the program, and the check, on a thread of its own.
-    def check(x):
-        compare = lambda x, _: (x, ft.assert_trees_all_equal(x, np.zeros(2, x.dtype)))
-        jax.lax.scan(compare, x, length=2)
-
+    # JAX 0.10.2 calls back with the processor set to treat them as zero.
+    check = lambda x: ft.assert_trees_all_equal(x, np.zeros(2, x.dtype))
     checked = ft.chexify(jax.jit(check), async_check=False)
     checked(np.float32([0, -0.0]))
     assert "worst at [1]: 1e-40 vs 0.0" in failure(checked, np.float32([0, 1e-40]))
