@@ -89,6 +89,15 @@ def first_difference(a: object, b: object) -> Difference:
     return by_identity or _contrast("", a, b)
 
 
+def holds_arrays(value: object, depth: int = 6) -> bool:
+    """Whether an object keeps arrays in its attributes. Functions are not opened."""
+    if isinstance(value, np.ndarray | jax.Array):
+        return True
+    if not depth or isinstance(value, (*_ATOMS, types.FunctionType, functools.partial)):
+        return False
+    return any(holds_arrays(part, depth - 1) for part in _fields(value).values())
+
+
 def _unequal(ours: _Fields, theirs: _Fields) -> Iterator[tuple[str, object, object]]:
     for name in {**ours, **theirs}:
         x, y = ours.get(name, _ABSENT), theirs.get(name, _ABSENT)
@@ -211,7 +220,7 @@ def _contrast(path: str, a: object, b: object) -> Difference:
             left, right = ("..." * bool(start) + x[start:] for x in (left, right))
             return Difference(path, clip(left, 120), clip(right, 120))
     if isinstance(a, float | np.floating) and a != a:
-        return Difference(path, "nan", "nan, and NaN equals nothing")
+        return Difference(path, "nan", "another nan")
     if type(a) is not type(b):
         name = f"the class {type(a).__qualname__}"
         return Difference(path, name, name, True)

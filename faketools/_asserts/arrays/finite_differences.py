@@ -67,6 +67,17 @@ class Differences:
         sizes = _finite_sizes(joined([gradient]))
         return float(min(self._rtol * sizes.sum(), 0.1 * sizes.dot(sizes) ** 0.5))
 
+    def balanced(self, weights: list[np.ndarray], move: Move) -> list[np.ndarray]:
+        """Shrinks the weights of steep outputs, which would hide errors in others."""
+        ends = np.cumsum([y.size for y in self.outputs])[:-1]
+        slopes = self._slopes(move, self._precision ** (1 / 3))
+        sizes = list(map(_largest, np.split(slopes, ends)))
+        level = max(1.0, min(sizes))
+        return [
+            np.asarray(w * (level / max(size, level)), w.dtype)
+            for w, size in zip(weights, sizes, strict=True)
+        ]
+
     def forward(self, move: Move, changes: Arrays) -> str | None:
         """Checks the change that is claimed for each output element."""
         claimed = joined(changes)
@@ -114,6 +125,8 @@ class Differences:
         for precise in map(view, move.precise_slopes or ()):
             best = np.where(np.isnan(precise), best, precise)
         worst = np.where(bad, np.abs(claimed - best), -1).argmax()
+        if not np.isfinite(best[worst]):
+            return "f is nan or infinite at or near this input, so it has no slope"
         return f"{claimed[worst]:.5g} by autodiff, {best[worst]:.5g} numerically"
 
     def _estimates(self, move: Move) -> Iterator[np.ndarray]:
@@ -129,21 +142,20 @@ class Differences:
         # Moving several leaves is a shortcut, so it must cost less than one by one.
         count = len(move.directions)
         for step in steps if count == 1 else steps[: count // 3]:
-            yield from self._trusted(move, step, is_longest=step == max(steps))
+            yield from self._trusted(move, step)
         if count > 1:
             return
         for step in base, base / 15:
             yield from self._trusted(move, step)
         if move.precise_slopes is None:
             move.precise_slopes = self._in_double_precision(move)
-        yield from move.precise_slopes
+        # With no sign of any change, the function is taken to be constant.
+        yield from move.precise_slopes or [self._slopes(move, max(steps))]
 
-    def _trusted(
-        self, move: Move, step: float, *, is_longest: bool = False
-    ) -> Iterator[np.ndarray]:
+    def _trusted(self, move: Move, step: float) -> Iterator[np.ndarray]:
         slopes = self._slopes(move, step)
         # A change that was rounded away must not vouch for a gradient of zero.
-        if slopes.any() or is_longest or self._resolves(move, step):
+        if slopes.any() or self._resolves(move, step):
             yield slopes
 
     def _slopes(self, move: Move, step: float) -> np.ndarray:
@@ -176,8 +188,8 @@ class Differences:
         with jax.enable_x64(True):
             # No step is too short for float32, or a part of the function that
             # computes in float32 would seem constant.
-            slopes = take(3e-5 * scale)
-            for step in 2e-6, 1.5e-7:
+            slopes = take(5e-4 * scale)
+            for step in 3e-5, 2e-6, 1.5e-7:
                 previous, slopes = slopes, take(step * scale)
                 allowed = 1e-4 * _largest(slopes) + self._tolerance.atol / 20
                 agree = np.abs(slopes - previous) <= allowed

@@ -193,6 +193,8 @@ class _Derivatives:
         self._drawn = (_draw_once if is_small else _draw)(inputs, outputs, seed)
         sizes, self.tangents, *self._other_tangents = self._drawn.directions
         self.weights = self._drawn.weights
+        if len(self.weights) > 1:
+            self.weights = around.balanced(self.weights, Move(dict(enumerate(sizes))))
         factor = _LONE_WEIGHT if self._one_output else 1
         if self._one_output and not any(y.dtype.kind == "c" for y in around.outputs):
             self.weights = list(map(np.ones_like, self.weights))

@@ -16,6 +16,7 @@ from faketools._asserts.compare.rules import (
     WithinUlps,
     checked_tolerance,
 )
+from faketools._util.first_difference import holds_arrays
 
 _FINITE = Finite()
 
@@ -46,7 +47,11 @@ def assert_tree_all_finite(tree_like: object, **options: Unpack[Options]) -> Non
     else:
         return
     count = len(flat)
-    flat = [0 if leaf is None else leaf for leaf in leaves.measured(tree_like)]
+    # A model that is no pytree is callable too, but its weights must not be skipped.
+    flat = [
+        0 if kept is None and not holds_arrays(leaf) else leaf
+        for leaf, kept in zip(flat, leaves.measured(tree_like), strict=True)
+    ]
 
     def summary(bad: list[int]) -> str:
         return f"{len(bad)} of {count} leaves are not finite"

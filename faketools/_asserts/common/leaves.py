@@ -4,7 +4,7 @@ Paths cost more than most checks, so assertions work on flat lists of leaves and
 ask for paths only on failure.
 
 A callable leaf, such as the activation of an Equinox model, is part of the tree's
-structure: comparisons of two trees demand that it is equal, and nothing measures it.
+structure: comparisons of two trees require that it is equal, and nothing measures it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -183,3 +183,20 @@ def test_unrolled_descent_with_jumps():
 def test_double_precision_does_not_hide_a_single_precision_part(x, failure):
     fn = lambda x: x + sine(0)(x.astype(np.float32))
     assert failure(ft.assert_numerical_grads, fn, [x], order=1)
+
+
+def test_steep_output_does_not_hide_another(failure):
+    check = lambda error: ft.assert_numerical_grads(
+        lambda x: (1e3 * x, sine(error)(x)), [normal(3)], 1, modes=["rev"]
+    )
+    check(1)
+    assert failure(check, -1)
+
+
+def test_offset_does_not_vouch_for_a_gradient_of_zero(failure):
+    fn = lambda x: 1e7 + x.sum()
+    ft.assert_numerical_grads(fn, [normal(3)], 1)
+    lost = with_gradient(fn, jnp.zeros_like)
+    assert failure(ft.assert_numerical_grads, lost, [normal(3)], 1)
+    ft.assert_numerical_grads(lambda x: 1e7 + 0 * x.sum(), [normal(3)], 1)
+    assert "no slope" in failure(ft.assert_numerical_grads, jnp.log, [-1.0], 1)

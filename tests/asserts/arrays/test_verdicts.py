@@ -71,6 +71,14 @@ def test_a_callable_is_still_no_array(failure):
     assert failure(ft.assert_trees_all_equal_shapes, [X, jax.nn.relu], [X, 1.0])
 
 
+def test_callable_that_hides_weights_is_not_finite():
+    model = type("Model", (), {"__call__": lambda self: None})()
+    ft.assert_tree_all_finite([model, X])
+    model.layers = [{"w": X * np.nan}]
+    with pytest.raises(ft.MisuseError, match="make it a pytree"):
+        ft.assert_tree_all_finite([model, X])
+
+
 def equinox_model(seed):
     eqx = pytest.importorskip("equinox")
     return eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(seed))
