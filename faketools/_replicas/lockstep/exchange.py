@@ -14,7 +14,7 @@ from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import source_info_util
 from faketools._jax.patches import shard_map
-from faketools._replicas.core import collectives
+from faketools._replicas.core import collectives, point_to_point
 from faketools._replicas.core.collectives import CollectiveRule, Params
 from faketools._replicas.core.grid import Grid, Groups
 from faketools._replicas.core.value import stack, zeros
@@ -232,12 +232,8 @@ def _receive(trace: ReplicaTrace, params: Params) -> jax.Array:
     )
     if not mailbox:
         wait_for(trace, call)
-    value, source = mailbox.popleft()
-    if _short(value) != _short(wanted):
-        raise CollectiveMismatchError(
-            f"precv expects {_short(wanted)}, but psend at "
-            f"{jaxprs.source_line(source)} sent {_short(value)}."
-        )
+    value, _ = mailbox.popleft()
+    point_to_point.check_pair(params, jax.typeof(value), jaxprs.source_line())
     return value
 
 

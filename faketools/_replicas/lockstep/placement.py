@@ -67,7 +67,7 @@ def known_sharding(value: object) -> jax.sharding.Sharding | None:
 def for_replicas(value: jax.Array, auto_axes: AutoAxes = NO_AUTO_AXES) -> jax.Array:
     """Brings a value from outside the map to the replicas. Derivatives follow."""
     typed = meshes.sharding_in_type(jax.typeof(value))
-    if typed is None:
+    if typed is None or value.dtype == jax.float0:  # There is no data to move.
         return value
     if not isinstance(value, jax.core.Tracer):
         # A backward pass makes arrays that are uncommitted, but typed with a mesh.

@@ -14,16 +14,24 @@ import contextlib
 import gc
 import itertools
 import operator
+import pickle
+import random
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 Attributes = list[tuple[threading.local, dict[str, object]]]
 
+# Larger NumPy arrays are taken to be data, and are not compared at every turn.
+MAX_ARRAY_SIZE = 1024
 _UNSET = object()
+_PLAIN = (str, int, float, bool, bytes, type(None))
 _SEQUENCES = (list, collections.deque, set)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 # What the objects of these packages hold is no state of a model.
@@ -149,7 +157,53 @@ class _Slots:
                 slot.__delete__(self.owner)
 
 
-_Container = _Mapping | _Sequence | _Slots
+class _Hidden:
+    """State that an object keeps in C: a random generator's, or an array's numbers."""
+
+    def __init__(self, get: Callable[[], object], put: Callable[..., object]) -> None:
+        self._get, self._put = get, put
+        # Contents are compared by identity, so equal states must be one object.
+        self._states: dict[bytes, bytes] = {}
+        self.views = (self,)
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[object]:
+        state = pickle.dumps(self._get())
+        yield self._states.setdefault(state, state)
+
+    def read(self) -> list[object]:
+        return list(self)
+
+    def write(self, contents: Sequence[object]) -> None:
+        self._put(pickle.loads(cast(bytes, contents[0])))
+
+
+def _hidden_state(value: object) -> _Hidden | None:
+    if type(value) is random.Random:
+        return _Hidden(value.getstate, value.setstate)
+    if type(value) is np.random.RandomState:
+        return _Hidden(lambda: value.get_state(legacy=False), value.set_state)
+    if type(value) is np.random.Generator:
+        bits = value.bit_generator
+        return _Hidden(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if (
+        type(value) is np.ndarray
+        and value.nbytes > 0
+        and value.size <= MAX_ARRAY_SIZE
+        and value.flags.writeable
+        and not value.dtype.hasobject
+    ):
+        return _Hidden(value.tobytes, lambda data: _fill(value, data))
+    return None
+
+
+def _fill(array: NDArray[np.generic], data: bytes) -> None:
+    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+
+
+_Container = _Mapping | _Sequence | _Slots | _Hidden
 
 
 def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
@@ -167,6 +221,8 @@ def _containers_of(value: object) -> list[_Container]:
     kind = type(value)
     if kind in _SEQUENCES:
         return [_Sequence(value)]
+    if hidden := _hidden_state(value):
+        return [hidden]
     opaque = _package_of(kind) in _OPAQUE and kind is not types.SimpleNamespace
     found: list[_Container] = []
     if not (opaque or issubclass(kind, type | types.ModuleType | threading.local)):
@@ -187,8 +243,7 @@ def _reachable(roots: Iterable[object]) -> list[tuple[_Container, list[object]]]
     pending, seen, found = list(roots), set(), []
     while pending:
         value = pending.pop()
-        # The collector tracks all that can change, except a dict of simple values.
-        if id(value) in seen or (not gc.is_tracked(value) and type(value) is not dict):
+        if type(value) in _PLAIN or id(value) in seen:
             continue
         seen.add(id(value))
         if issubclass(type(value), tuple) and isinstance(value, tuple):

@@ -226,7 +226,9 @@ def test_integers_pass_through_a_custom_vjp_and_have_empty_gradients():
     same_as_real(lambda: gradient(lambda x: mapped(pair)(*mapped(pair)(x, counts))[0]))
     with faketools.lockstep():
         empty = mapped(jax.grad(lambda i: 1.0 * i.sum(), allow_int=True))(counts)
+        passed_on = jax.pmap(lambda x: x)(empty)
     assert (empty.shape, empty.dtype) == ((4, 2), jax.float0)
+    assert (passed_on.shape, passed_on.dtype) == ((4, 2), jax.float0)
 
 
 def test_a_backward_rule_may_branch_on_its_values():

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import gc
+import random
 import threading
 from unittest import mock
 
@@ -86,6 +87,23 @@ def test_containers_are_changed_once(make):
 
     run(body)
     assert list(names) == ["layer"]
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (random.Random, lambda state: state.random()),
+        (np.random.RandomState, lambda state: state.random()),
+        (np.random.default_rng, lambda state: state.random()),
+        (lambda _: np.zeros(1), lambda state: np.add(state, 1, out=state).item()),
+    ],
+)
+def test_generators_and_small_arrays_advance_once(make, draw):
+    local, twin, seen = threading.local(), make(0), []
+    local.state = make(0)
+    run(lambda wait: seen.append((draw(local.state), wait(), draw(local.state))[::2]))
+    assert seen == [(draw(twin), draw(twin))] * 3
+    assert draw(local.state) == draw(twin)
 
 
 def test_an_object_that_threads_share_keeps_every_change():
