@@ -36,7 +36,7 @@ def from_host(
 
 def committed_positions(values: Sequence[Any]) -> list[int]:
     """Says which values are arrays committed to devices. It is on a hot path."""
-    plain = concrete_array_type()
+    plain: Any = concrete_array_type()
     return [
         i
         for i, value in enumerate(values)

@@ -51,11 +51,12 @@ class FakePmapped:
         self._out_axes: dict[PyTreeDef, list[int | None]] = {}
         self._donated = [i for i, donated in enumerate(call.donated) if donated]
 
-        def traced(*args: jax.Array) -> object:
-            if not request.at_top_level:
-                # `grad` must not keep a donated buffer for the backward pass.
-                pairs = zip(args, call.donated, strict=True)
-                args = tuple(jnp.copy(arg) if gone else arg for arg, gone in pairs)
+        def traced(*flat_args: jax.Array) -> object:  # JAX's errors show this name.
+            if request.at_top_level:
+                return self._run(trace_and_bind, flat_args)
+            # `grad` must not keep a donated buffer for the backward pass.
+            pairs = zip(flat_args, call.donated, strict=True)
+            args = [jnp.copy(arg) if gone else arg for arg, gone in pairs]
             return self._run(trace_and_bind, args)
 
         traced.__name__ = getattr(call.user_function, "__name__", "pmapped")
