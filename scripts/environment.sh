@@ -42,7 +42,7 @@ use_environment() {
   local stamp=$folder/installed-$(cat "${files[@]}" | cksum | tr ' ' -)
   if [ ! -e "$stamp" ]; then
     echo "Installing into .venvs/$leg" >&2
-    python -m pip install --quiet --disable-pip-version-check "${arguments[@]}"
+    python -m pip install --quiet --disable-pip-version-check --no-compile "${arguments[@]}"
     touch "$stamp"
   fi
 }
