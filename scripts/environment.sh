@@ -4,6 +4,8 @@
 # as in `newest-tpu`, gives the same JAX an environment of its own.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# Nothing is compiled when it is installed, so Python must keep what it compiles later.
+unset PYTHONDONTWRITEBYTECODE
 
 # Prints the first interpreter whose minor version is between $1 and $2.
 find_python() {

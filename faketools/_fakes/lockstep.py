@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from faketools._fakes.jit import jit_off
 from faketools._fakes.lifecycle import Fake, PlainFake
 from faketools._fakes.pmap import PMAP_MODE
-from faketools._jax.patches import shard_map
-from faketools._jax.patches.checkpoint import checkpoints_inlined
-from faketools._jax.patches.pmap import PmapCall
+from faketools._jax.patches.maps import shard_map
+from faketools._jax.patches.maps.checkpoint import checkpoints_inlined
+from faketools._jax.patches.maps.pmap import PmapCall
 from faketools._replicas.lockstep import exchange, gradient_origins, run
 from faketools._replicas.maps.pmap import FakePmapped
 from faketools._util.shared_patch import SharedPatch

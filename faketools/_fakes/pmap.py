@@ -12,8 +12,8 @@ import jax
 from faketools._fakes.jit import fake_jit
 from faketools._fakes.lifecycle import Fake, combined, inert
 from faketools._jax.cache_scopes import Scope
-from faketools._jax.patches.pmap import Mode, PmapCall, pmap_taken_over
-from faketools._jax.patches.replica_shards import shards_for_replicas
+from faketools._jax.patches.maps.pmap import Mode, PmapCall, pmap_taken_over
+from faketools._jax.patches.maps.replica_shards import shards_for_replicas
 from faketools._replicas.eager import run_eagerly
 from faketools._replicas.maps.pmap import FakePmapped
 from faketools._util.arguments import check_booleans

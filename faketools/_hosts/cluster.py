@@ -16,7 +16,7 @@ from faketools._hosts import failures, launch_checks, protocol, worker
 from faketools._hosts.imports import current_imports
 from faketools._hosts.pickling import Codec
 from faketools._hosts.process import Host
-from faketools._jax.patches.distributed import LOOPBACK, carried_settings
+from faketools._jax.patches.hosts.distributed import LOOPBACK, carried_settings
 
 # Each host is a process with JAX loaded.
 MAX_HOSTS = 64

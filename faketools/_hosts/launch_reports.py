@@ -15,7 +15,7 @@ import jax
 from faketools._hosts import worker
 from faketools._hosts.program_text import described
 from faketools._hosts.protocol import Launch, Program, Stalled
-from faketools._jax.patches.launches import Executable, Start, starts_replaced
+from faketools._jax.patches.hosts.launches import Executable, Start, starts_replaced
 from faketools._util.frames import user_frame
 
 _STALL_SECONDS = 2.0

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from faketools._hosts import protocol, worker
 from faketools._hosts.imports import search_path
-from faketools._jax.patches.distributed import host_environment
+from faketools._jax.patches.hosts.distributed import host_environment
 
 _PROGRAM = f"""\
 import sys

@@ -71,3 +71,11 @@ def uncommitted_copy(array: jax.Array) -> jax.Array:
         return from_host(
             [np.array(array)], array.shape, weak_type=jax.typeof(array).weak_type
         )
+
+
+def has_one_buffer(array: object) -> bool:
+    """Says whether every shard is a slice of `np.asarray(array)`, so copies are equal.
+
+    It takes key arrays too. False says nothing: the shards must then be read.
+    """
+    return getattr(getattr(array, "_base_array", array), "is_one_buffer", False) is True

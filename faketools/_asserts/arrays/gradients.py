@@ -37,7 +37,7 @@ from faketools._asserts.compare.device_copies import Array
 from faketools._asserts.compare.rules import checked_tolerance
 from faketools._jax import tracing
 from faketools._jax.arrays import from_host
-from faketools._jax.patches.stop_gradient import stop_gradient_ignored
+from faketools._jax.patches.checks.stop_gradient import stop_gradient_ignored
 from faketools._jax.releases import partitions
 from faketools._jax.unknowns import Aspect
 from faketools._util.text import brief, describe, table

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from faketools._jax.one_buffer import has_one_buffer
+from faketools._jax.arrays import has_one_buffer
 from faketools._jax.releases import partitions
 from faketools._jax.tracing import outside_traces
 from faketools._util.prng_keys import is_key

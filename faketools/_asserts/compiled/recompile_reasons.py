@@ -14,11 +14,7 @@ from faketools._asserts.placement.sharding_text import (
     sharding_text,
     spec_text,
 )
-from faketools._jax.compiled.compile_events import (
-    Argument,
-    Compilation,
-    own_change,
-)
+from faketools._jax.compiled.compile_events import Argument, Compilation, own_change
 from faketools._jax.compiled.traced_functions import Function
 from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import array_name, brief, device_names, dtype_name

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from faketools._errors import RestrictedBackendError
-from faketools._jax.patches.compile_hook import before_compiling, known_platforms
+from faketools._jax.patches.checks.compile_hook import before_compiling, known_platforms
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import brief
 

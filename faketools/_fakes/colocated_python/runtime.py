@@ -26,7 +26,7 @@ from faketools._hosts.cluster import MAX_HOSTS, checked_timeout
 from faketools._hosts.pickling import Codec, require_cloudpickle
 from faketools._hosts.shards import put_together, take_apart
 from faketools._jax.meshes import no_mesh
-from faketools._jax.patches.colocated import (
+from faketools._jax.patches.hosts.colocated import (
     Program,
     colocated_python_taken_over,
     serialize_as_jax_does,

@@ -15,7 +15,7 @@ from faketools._asserts.compare.device_copies import same_bytes
 from faketools._asserts.placement.sharding_text import devices_of
 from faketools._fakes.colocated_python.executor import Outcome, type_name
 from faketools._hosts.shards import Shards
-from faketools._jax.patches.colocated import Program, is_concrete
+from faketools._jax.patches.hosts.colocated import Program, is_concrete
 from faketools._util.text import clip, device_names, table
 
 _Typed: TypeAlias = "jax.Array | jax.ShapeDtypeStruct | Shards"

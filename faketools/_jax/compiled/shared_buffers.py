@@ -6,7 +6,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from faketools._jax.one_buffer import has_one_buffer
+from faketools._jax.arrays import has_one_buffer
 from faketools._jax.private import private
 
 

@@ -16,8 +16,8 @@ from faketools._jax.arrays import (
     uncommitted_copy,
 )
 from faketools._jax.compiled.fake_programs import Pmapped, mark_as_pmap
-from faketools._jax.patches.pmap import PmapCall, with_call_wrapped
-from faketools._jax.patches.replica_shards import mark_replicas
+from faketools._jax.patches.maps.pmap import PmapCall, with_call_wrapped
+from faketools._jax.patches.maps.replica_shards import mark_replicas
 from faketools._replicas.core.errors import NEEDS_A_VALUE
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import Value

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, Sharding
 from numpy.typing import NDArray
 
 from faketools._jax.compiled import layouts
-from faketools._jax.patches import host_sync
+from faketools._jax.patches.checks import host_sync
 from faketools._jax.patches.mesh.devices import on_stand_ins, real_device
 from faketools._jax.patches.mesh.types import ArrayImpl, Shard
 from faketools._jax.private import private

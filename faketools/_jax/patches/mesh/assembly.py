@@ -20,10 +20,7 @@ from faketools._jax.patches.mesh.array import (
     special_layout,
     unknown_about,
 )
-from faketools._jax.patches.mesh.devices import (
-    buffer_sharding,
-    on_stand_ins,
-)
+from faketools._jax.patches.mesh.devices import buffer_sharding, on_stand_ins
 from faketools._jax.patches.patch import wrapped
 from faketools._jax.private import member, private
 from faketools._jax.unknowns import Aspect

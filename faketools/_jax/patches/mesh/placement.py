@@ -20,11 +20,7 @@ from faketools._jax.patches.mesh.array import (
     special_layout,
     unknown_about,
 )
-from faketools._jax.patches.mesh.devices import (
-    StandIn,
-    buffer_sharding,
-    on_stand_ins,
-)
+from faketools._jax.patches.mesh.devices import StandIn, buffer_sharding, on_stand_ins
 from faketools._jax.patches.mesh.types import Transfer
 from faketools._jax.patches.patch import patched_item, wrapped
 from faketools._jax.private import private

@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 from faketools._errors import NoDataError
 from faketools._jax import unknowns
 from faketools._jax.compiled import buffers
-from faketools._jax.patches import host_sync
+from faketools._jax.patches.checks import host_sync
 from faketools._jax.patches.pod import runs
 from faketools._jax.patches.pod.runs import Allocation, Devices, DryRun
 from faketools._jax.patches.pod.values import NO_DATA_MARK, Data, Value, is_small

@@ -19,7 +19,7 @@ from jax.experimental import checkify
 from jax.tree_util import PyTreeDef
 
 from faketools._errors import MisuseError
-from faketools._jax.patches import runtime_checks
+from faketools._jax.patches.checks import runtime_checks
 from faketools._jax.patches.patch import patched_item, wrapped
 from faketools._jax.private import private
 from faketools._jax.tracers import Axes

@@ -1,0 +1,1 @@
+"""Changes that let an assertion watch, or stand inside, what JAX does."""

@@ -1,0 +1,1 @@
+"""Changes for programs of several processes, and for colocated Python."""
