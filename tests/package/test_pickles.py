@@ -55,5 +55,5 @@ def test_new_pickles_name_only_the_package(old):
     ours = [x for x in exported if isinstance(x, kinds) and "faketools" in x.__module__]
     stored = pickle.dumps([ours, old, faketools.ChexifyChecks])
     texts = {arg for _, arg, _ in pickletools.genops(stored) if isinstance(arg, str)}
-    modules = {text.partition(":")[0] for text in texts if text.startswith("faketools")}
-    assert modules == {"faketools"}
+    assert "faketools" in texts
+    assert not [text for text in texts if text.startswith("faketools.")]
