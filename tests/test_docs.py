@@ -18,6 +18,7 @@ SCRIPTS = [
     for path in EXAMPLES
     if not path.name.startswith("test_") and '"__main__"' in path.read_text()
 ]
+SLOW = {"hosts.md", "test_transformer.py", "transformer.py"}
 
 RUN_BLOCKS = """
 import contextlib, io, json, pathlib, sys, traceback
@@ -54,6 +55,8 @@ def cases(paths):
     def marks(path):
         text = path.read_text()
         found = on_a_pod.search(text) if path.suffix == ".md" else "fake_pod(" in text
+        if path.name in SLOW:
+            return [pytest.mark.slow]
         return [pytest.mark.tpu] if found else []
 
     return [pytest.param(path, id=path.name, marks=marks(path)) for path in paths]

@@ -1,5 +1,6 @@
 """What JAX is tracing at the moment, and caches that depend on it."""
 
+import contextlib
 import enum
 import functools
 import os
@@ -12,6 +13,7 @@ from typing import TypeVar, cast
 import jax
 import numpy as np
 
+from faketools._errors import UnsupportedJaxError
 from faketools._jax.extend import core
 from faketools._jax.private import private
 from faketools._jax.types import Aval, Primitive, Trace
@@ -174,8 +176,9 @@ def cached_per_settings(function: _Function) -> _Function:
 def hide_frames_under(package_file: str) -> None:
     """Makes JAX treat a package as its own, in tracebacks and source lines."""
     folder = os.path.dirname(package_file)
-    private("traceback_util", "register_exclusion")(folder)
-    private("source_info_util", "register_exclusion")(folder)
+    for module in "traceback_util", "source_info_util":
+        with contextlib.suppress(UnsupportedJaxError):  # Only messages would suffer.
+            private(module, "register_exclusion")(folder)
 
 
 def is_user_file(path: str) -> bool:

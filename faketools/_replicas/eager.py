@@ -17,7 +17,7 @@ from jax import lax
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import core, source_info_util
 from faketools._jax.patches.maps.pmap import PmapCall
-from faketools._jax.types import Aval, Primitive
+from faketools._jax.types import Aval, Jaxpr, Primitive
 from faketools._replicas.core import collectives, point_to_point, primitives
 from faketools._replicas.core.body_trace import BodyTrace, WrappedFun
 from faketools._replicas.core.collectives import Params
@@ -124,6 +124,9 @@ class StackedTrace(BodyTrace):
             return self.outside.call(lax.create_token)
         if primitive.name == "precv":
             return self._receive(params)
+        if primitive.name == "jit" and _sends_or_receives(params["jaxpr"]):
+            with core.set_current_trace(self):  # The other end may be outside the call.
+                return jaxprs.evaluate(params["jaxpr"], *args)
         values = [self.value_of(arg) for arg in args]
         refs = [jaxprs.is_ref(jax.typeof(arg)) for arg in args]
         operands = tuple(
@@ -198,6 +201,10 @@ class StackedTrace(BodyTrace):
         results = self._run(program, values)
         jaxprs.keep_one_output_type(functions)
         return results
+
+
+def _sends_or_receives(jaxpr: Jaxpr) -> bool:
+    return any(e.primitive.name in ("psend", "precv") for e in jaxprs.equations(jaxpr))
 
 
 def _program_of(

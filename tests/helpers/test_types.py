@@ -29,6 +29,7 @@ def test_tree_aliases_resolve_in_a_users_module(name):
     assert type(None) in leaves
 
 
+@pytest.mark.slow
 def test_mypy_accepts_a_program_and_finds_its_mistakes(tmp_path):
     program = Path(__file__).with_name("typed_program.py")
     options = "--config-file=", "--warn-unused-ignores", "--follow-imports=silent"

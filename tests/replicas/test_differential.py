@@ -46,6 +46,10 @@ PMAP_FAKES = {
         UNCOMPILED | {"rejects_traced_branch", "checkpoint_policy_around_pmap"},
     ),
 }
+ENGINES = [
+    pytest.param(name, marks=[] if name == "compiled" else pytest.mark.slow)
+    for name in PMAP_FAKES
+]
 NEED_TRACING = {"blocks_keep_their_rank", "rejects_scan_carry_that_becomes_varying"}
 
 
@@ -59,13 +63,13 @@ def check(name, case, fake, known_to_differ):
         assert_same(got, real)
 
 
-@pytest.mark.parametrize("engine", PMAP_FAKES)
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", PMAP_CASES)
 def test_pmap(name, engine):
     check(name, PMAP_CASES[name], *PMAP_FAKES[engine])
 
 
-@pytest.mark.parametrize("engine", PMAP_FAKES)
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", PMAP_MESH_CASES)
 def test_pmap_of_values_on_a_mesh(name, engine):
     with faketools.fake_devices(8):

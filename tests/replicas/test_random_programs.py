@@ -174,6 +174,7 @@ def assert_agree(call, fakes):
             np.testing.assert_allclose(leaf, real_leaf, 1e-4, 1e-4, err_msg=str(fake))
 
 
+@pytest.mark.slow
 @examples
 @given(programs(in_groups), outers)
 def test_fakes_agree_with_real_pmap(program, outer):
