@@ -169,7 +169,10 @@ def value_is_asked_for_a_shortcut() -> bool:
 
 def cached_per_settings(function: _Function) -> _Function:
     """A bounded cache that, like `jit`'s, is also keyed on JAX's settings."""
-    cached = private("util", "cache")(max_size=1024)(function)
+    try:
+        cached = private("util", "cache")(max_size=1024)(function)
+    except UnsupportedJaxError:  # This runs on import, and only a call should raise.
+        cached = lambda *_, **__: private("util", "cache")
     return cast(_Function, cached)
 
 
