@@ -18,7 +18,14 @@ SCRIPTS = [
     for path in EXAMPLES
     if not path.name.startswith("test_") and '"__main__"' in path.read_text()
 ]
-SLOW = {"hosts.md", "test_transformer.py", "transformer.py"}
+SLOW = {
+    "colocated_loader.py",
+    "test_colocated_loader.py",
+    "symptoms.md",
+    "hosts.md",
+    "test_transformer.py",
+    "transformer.py",
+}
 
 RUN_BLOCKS = """
 import contextlib, io, json, pathlib, sys, traceback

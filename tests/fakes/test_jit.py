@@ -25,6 +25,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_on_an_explicit_mesh(name, four_devices):
     def loss(x):

@@ -138,6 +138,7 @@ def test_a_result_cannot_hold_devices():
         run_on_hosts(jax.devices, hosts=1)
 
 
+@pytest.mark.slow
 def test_a_time_out_shows_where_each_host_was():
     def hold_the_gil():
         ctypes.PyDLL(None).pause()

@@ -166,6 +166,7 @@ def sockets():
     return found
 
 
+@pytest.mark.slow
 @linux_only
 def test_clusters_side_by_side_use_only_loopback(monkeypatch):
     # A proxy of our own that never answers: a host that used it would not start.
@@ -207,6 +208,7 @@ PYTEST_MODULE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "helper"), [("prepend", "helper"), ("importlib", ".helper")]
 )

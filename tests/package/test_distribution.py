@@ -57,6 +57,7 @@ def test_an_unknown_name_is_refused():
         _ = faketools.fake_pmaps
 
 
+@pytest.mark.slow
 def test_installed_from_an_sdist_by_way_of_a_wheel(tmp_path):
     source = tmp_path / "source"
     listed = subprocess.check_output(

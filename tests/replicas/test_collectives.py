@@ -117,6 +117,7 @@ def test_ragged_all_to_all(pmap, groups):
         np.testing.assert_array_equal(mapped(*args), ragged_model(*args, groups))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", GROUPS)
 def test_gradient_of_ragged_all_to_all(pmap, groups):
     if groups and FAULTY_RULES:

@@ -76,6 +76,7 @@ def test_pmap_of_values_on_a_mesh(name, engine):
         check(name, PMAP_MESH_CASES[name], *PMAP_FAKES[engine])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHARD_MAP_CASES)
 def test_shard_map_in_lockstep(name):
     with faketools.fake_devices(8):
@@ -87,6 +88,7 @@ def test_shard_map_on_a_fake_mesh(name):
     check(name, SHARD_MAP_CASES[name], lambda: faketools.fake_mesh(8), ())
 
 
+@pytest.mark.slow
 def test_fake_devices_are_like_devices_that_jax_starts_with(tmp_path):
     """This is what makes `fake_devices` fit to be the oracle above."""
     names = [name for name in SHARD_MAP_CASES if "rejects" not in name][::4]

@@ -205,12 +205,11 @@ def real(program):
     return under([faketools.fake_devices(DEVICES)], program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "fake"),
     [
-        pytest.param(
-            program, fake, marks=[] if fake == "lockstep" else pytest.mark.slow
-        )
+        (program, fake)
         for program in PMAP_PROGRAMS + MESH_PROGRAMS
         for fake in FAKES
         if fake != "fake_pmap" or program in PMAP_PROGRAMS

@@ -113,6 +113,7 @@ def test_forward_mode_around_the_map(name):
     same_as_real(program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "name"),
     [
@@ -335,6 +336,7 @@ def test_checkpoint_made_earlier_follows_and_is_restored():
         layer(3.0, 2, scale=2)
 
 
+@pytest.mark.slow
 def test_no_type_of_the_map_is_left_in_the_caches():
     """Literals are typed with the mesh of the map, and JAX caches by shape alone."""
     interpolate = lambda x: jnp.interp(x, jnp.arange(3.0), jnp.arange(3.0))

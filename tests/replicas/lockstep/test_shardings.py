@@ -35,6 +35,7 @@ def with_gradient(function):
     return lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("check_vma", [False, True])
 @pytest.mark.parametrize("spec", [P("a"), P("b", "a"), P(("b", "a"))])

@@ -91,6 +91,7 @@ def test_a_transformers_tests_pass_under_lockstep(tmp_path):
     assert re.search(r"^2 passed", output, re.MULTILINE), output
 
 
+@pytest.mark.slow
 def test_pdb_stops_in_one_replica_of_a_rematerialised_layer(tmp_path):
     stop = 'if lax.axis_index("data") == 1: breakpoint()'
     (tmp_path / "train.py").write_text(MODEL.replace("HOOK", stop) + DEBUGGED)
