@@ -16,6 +16,7 @@ def refusal_for(name: str) -> Callable[..., NoReturn] | None:
         return None
 
     def refuse(*_: object, **__: object) -> NoReturn:
+        """Raises `UnsupportedJaxError`, since this function needs a newer JAX."""
         raise UnsupportedJaxError(
             f"faketools.{name} needs JAX {'.'.join(map(str, FULLY_SUPPORTED))} or "
             f"later, but this is JAX {jax.__version__}. Upgrade JAX to use it."

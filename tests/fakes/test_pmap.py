@@ -147,7 +147,7 @@ def test_split_arguments_reach_a_compiled_pmap(donated):
 def test_what_needs_real_placement_raises_clearly():
     with pytest.raises(NotImplementedError, match="test_pmap.py.*Use fake_devices"):
         pmap(lambda x: jax.debug.visualize_array_sharding(x))(np.ones((2, 2)))
-    first = jax.sharding.make_single_device_sharding(jax.devices()[0])
+    first = jax.numpy.ones(()).sharding
     with pytest.raises(NotImplementedError, match="refuses `sharding=`"):
         pmap(lambda x: jax.pure_callback(abs, x, x, sharding=first))(np.ones(2))
     ref = jax.new_ref(1.0)

@@ -1,3 +1,4 @@
+import jax
 import pytest
 from support import run_code
 
@@ -97,6 +98,7 @@ def test_wrong_markers_are_errors_of_their_own_tests(run_pytest):
     result.stdout.fnmatch_lines(["@pytest.mark.fake_devices has wrong*from 1 to 2048*"])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="Needs lockstep.")
 @pytest.mark.parametrize(
     ("marks", "options"),
     [
