@@ -73,7 +73,7 @@ def device_names(devices: Iterable[_Device]) -> str:
 
 def is_chosen_name(axis: object) -> bool:
     """Whether the user named an axis. JAX makes up a name for pmap if they did not."""
-    return isinstance(axis, str) and not axis.startswith("_")
+    return isinstance(axis, str) and not axis.startswith(("_", "<"))
 
 
 def replica_name(number: int, axis: object) -> str:
