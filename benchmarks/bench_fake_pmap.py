@@ -38,7 +38,8 @@ def contenders(replicas, groups):
     yield "fake_pmap", faketools.fake_pmap, pmapped
     if not groups:  # chex has no groups.
         yield "chex", chex.fake_pmap, pmapped
-    yield "real pmap", lambda: faketools.fake_devices(replicas), pmapped
+    if replicas <= 8:  # On 512 CPU devices it takes minutes.
+        yield "real pmap", lambda: faketools.fake_devices(replicas), pmapped
 
 
 def first_call(context, make, args):
@@ -80,7 +81,7 @@ def compare(replicas, groups):
         times = {name: statistics.median(each) for name, each in times.items()}
         base = times["jit(vmap)"]
         ratios = [
-            f"{times[name] / base:.2f}" if name in times else "raises"
+            f"{times[name] / base:.2f}" if name in times else "-"
             for name in ("fake_pmap", "chex", "real pmap")
         ]
         yield replicas, "yes" if groups else "no", kind, f"{base * 1e3:.2f} ms", *ratios

@@ -47,5 +47,5 @@ if __name__ == "__main__":
             "eager pmap",
             "lockstep per replica",
         ],
-        [timed(replicas, replicas == 8) for replicas in (8, 256)],
+        [timed(replicas, replicas == 8) for replicas in (8, 64)],
     )
