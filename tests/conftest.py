@@ -1,6 +1,5 @@
 """The suite starts from one CPU device, as on a laptop."""
 
-import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -19,9 +18,6 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 # A shell ignores Ctrl-C for a job in the background, and tests of it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-# JAX's caches hold millions of objects, which each full collection has to visit.
-gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(
     "seeded",
