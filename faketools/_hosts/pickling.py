@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import marshal
 import pickle
 import sys
 import unittest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from typing_extensions import Format, get_annotations
 
 from faketools._errors import ForeignDeviceError
 from faketools._hosts.shards import exactly
@@ -145,7 +147,8 @@ def _pickler_type() -> Callable[..., pickle.Pickler]:
         def reducer_override(self, value: object) -> object:
             reduced = self._reduce(value)
             if reduced is None:
-                return super().reducer_override(value)
+                with _annotations_readable(value):
+                    return super().reducer_override(value)
             return reduced
 
     return Pickler
@@ -241,3 +244,20 @@ def _test_case(
     case = object.__new__(kind)
     base.__init__(case)
     return case
+
+
+@contextlib.contextmanager
+def _annotations_readable(value: object) -> Iterator[None]:
+    """cloudpickle evaluates a function's lazy annotations, which may name nothing."""
+    annotate = inspect.isfunction(value) and getattr(value, "__annotate__", None)
+    try:
+        if annotate:
+            inspect.get_annotations(cast(type, value))
+    except NameError:
+        value.__annotations__ = get_annotations(value, format=Format.STRING)
+        try:
+            yield
+        finally:
+            value.__annotate__ = annotate  # type: ignore[attr-defined]
+    else:
+        yield
