@@ -15,6 +15,10 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # Compiling is most of the suite's time, and its programs are too small to gain
 # from LLVM's optimiser.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+JAX_VERSION = importlib.metadata.version("jax")
+if JAX_VERSION.startswith(("0.9.", "0.10.")):
+    # These have a second code generator, which saves a quarter of the time.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 # A shell ignores Ctrl-C for a job in the background, and tests of it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -62,7 +66,7 @@ def pytest_runtest_makereport(call):
     report = yield
     if (
         call.excinfo
-        and importlib.metadata.version("jax").startswith("0.9.")
+        and JAX_VERSION.startswith("0.9.")
         and re.search(r"faketools\.\w+ needs JAX", str(call.excinfo.value))
     ):
         report.outcome = "skipped"

@@ -9,13 +9,12 @@ import traceback
 from collections.abc import Sequence
 
 from faketools._errors import HostError
-from faketools._hosts.imports import is_installed
 from faketools._hosts.launch_checks import Conflict
 from faketools._hosts.pickling import Codec
 from faketools._hosts.process import Host
 from faketools._hosts.protocol import Raised
 from faketools._hosts.worker import users_frames
-from faketools._util.frames import PACKAGE_FOLDER
+from faketools._util.frames import is_users
 
 _LOST_PEER = re.compile(
     r"gloo|unavailable|coordination|(connection|socket) (closed|reset)", re.I
@@ -123,12 +122,7 @@ def _state(host: Host) -> str:
     if not stack:
         return "was still running"
     # The user's own line says more than the line of a library beneath it.
-    own = [
-        frame
-        for frame in stack
-        if not is_installed(frame.filename)
-        and not frame.filename.startswith(("<frozen", PACKAGE_FOLDER))
-    ]
+    own = [frame for frame in stack if is_users(frame.filename)]
     frame = (own or stack)[-1]
     place = f"{os.path.basename(frame.filename)}:{frame.lineno} in {frame.name}"
     return f"was at {place}: {frame.line}" if frame.line else f"was at {place}"

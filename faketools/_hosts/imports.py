@@ -5,17 +5,15 @@ leads to, under names that may belong to another package.
 """
 
 import ast
-import functools
 import importlib.machinery
 import importlib.util
 import os
-import site
 import sys
-import sysconfig
 from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from faketools._replace_chex import chex_is_replaced, replace_chex
+from faketools._util.frames import is_installed
 
 
 class Source(NamedTuple):
@@ -32,18 +30,6 @@ class Imports(NamedTuple):
 
 def search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-
-
-def is_installed(file: str) -> bool:
-    """Whether `file` is part of Python or of an installed package."""
-    return file.startswith(_library_directories())
-
-
-@functools.cache
-def _library_directories() -> tuple[str, ...]:
-    directories = [sysconfig.get_path("stdlib"), *site.getsitepackages()]
-    directories.append(site.getusersitepackages())
-    return tuple(directory + os.sep for directory in directories)
 
 
 def current_imports() -> Imports:

@@ -13,6 +13,9 @@ _SHOWN = 5
 # A cure is worth naming if it saves this share of the need.
 WORTHWHILE = 0.05
 
+_Cure = tuple[int, str]
+"""The bytes that some advice is about, and the advice."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
@@ -120,14 +123,15 @@ def _held(footprint: Footprint) -> list[Buffer]:
     return [*footprint.arguments, *(r for r in footprint.results if not r.reused)]
 
 
-def _named(savings: Sequence[tuple[int, Buffer]]) -> tuple[int, str]:
-    """Returns the sum, and the name of the array that has the largest part in it."""
+def _cure(savings: Sequence[tuple[int, Buffer]], advice: str) -> _Cure:
+    """`advice` has a `{}` for the array that would save the most."""
     name = clip(max(savings, key=lambda pair: pair[0])[1].name, 80)
     others = f" and {len(savings) - 1} more" if len(savings) > 1 else ""
-    return sum(size for size, _ in savings), name + others
+    total = sum(size for size, _ in savings)
+    return total, f"{advice.format(name + others)}, to save up to {bytes_text(total)}."
 
 
-def _copies(footprint: Footprint) -> Iterator[tuple[int, str]]:
+def _copies(footprint: Footprint) -> Iterator[_Cure]:
     whole: list[tuple[int, Buffer]] = []
     partly: list[tuple[int, Buffer]] = []
     for each in _held(footprint):
@@ -136,19 +140,13 @@ def _copies(footprint: Footprint) -> Iterator[tuple[int, str]]:
             saving = each.bytes - each.bytes * shards // devices
             if saving and each.shape:
                 (whole if shards == 1 else partly).append((saving, each))
-    for found, state in (whole, "on every device"), (partly, "over part of the mesh"):
-        if found:
-            size, names = _named(found)
-            yield (
-                size,
-                (
-                    f"Shard what is replicated {state} ({names}), to save up to "
-                    f"{bytes_text(size)}."
-                ),
-            )
+    if whole:
+        yield _cure(whole, "Shard what is replicated on every device ({})")
+    if partly:
+        yield _cure(partly, "Shard what is replicated over part of the mesh ({})")
 
 
-def _undonated(footprint: Footprint) -> Iterator[tuple[int, str]]:
+def _undonated(footprint: Footprint) -> Iterator[_Cure]:
     def kind(buffer: Buffer) -> object:
         return buffer.shard_shape, buffer.dtype
 
@@ -159,40 +157,24 @@ def _undonated(footprint: Footprint) -> Iterator[tuple[int, str]]:
             fresh[kind(each)] -= 1
             found.append((each.bytes, each))
     if found:
-        size, names = _named(found)
-        yield (
-            size,
-            (
-                f"Donate what the results replace ({names}) with donate_argnums, "
-                f"to save up to {bytes_text(size)}."
-            ),
-        )
+        yield _cure(found, "Donate what the results replace ({}) with donate_argnums")
 
 
-def _padding(footprint: Footprint) -> Iterator[tuple[int, str]]:
+def _padding(footprint: Footprint) -> Iterator[_Cure]:
     found = []
     for each in _held(footprint):
         plain = buffers.stored_bytes(each.shard_shape, each.dtype, None)
         if each.bytes > 1.25 * plain:
             found.append((each.bytes - plain, each))
     if found:
-        size, names = _named(found)
-        yield (
-            size,
-            (
-                f"Reshape or reshard what is padded to whole tiles ({names}), to save "
-                f"up to {bytes_text(size)}."
-            ),
-        )
+        yield _cure(found, "Reshape or reshard what is padded to whole tiles ({})")
 
 
-def _temporaries(footprint: Footprint) -> Iterator[tuple[int, str]]:
+def _temporaries(footprint: Footprint) -> Iterator[_Cure]:
     if (size := footprint.temporary_bytes) > footprint.total / 4:
-        yield (
-            size,
-            (
-                f"Shrink the {bytes_text(size)} of temporaries: recompute activations "
-                "with jax.checkpoint (remat), take a smaller batch, or shard them with "
-                "a sharding constraint."
-            ),
+        advice = (
+            f"Shrink the {bytes_text(size)} of temporaries: recompute activations with "
+            "jax.checkpoint (remat), take a smaller batch, or shard them with a "
+            "sharding constraint."
         )
+        yield size, advice

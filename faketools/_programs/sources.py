@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 from faketools._jax.compiled.operations import Frame
-from faketools._util.frames import LIBRARY_FOLDERS, PACKAGE_FOLDER
-
-_NOT_OWN = (*LIBRARY_FOLDERS, PACKAGE_FOLDER, "<frozen ")
+from faketools._util.frames import is_users
 
 
 def own_frames(stack: Sequence[Frame]) -> list[Frame]:
     """Leaves out the frames of installed libraries, such as JAX and Flax."""
-    return [frame for frame in stack if not frame.file.startswith(_NOT_OWN)]
+    return [frame for frame in stack if is_users(frame.file)]
 
 
 def own_line(stack: Sequence[Frame]) -> str | None:

@@ -1,7 +1,7 @@
 """Finds the user's line on the stack, for messages."""
 
 import os
-import site
+import re
 import sys
 import sysconfig
 import traceback
@@ -11,14 +11,19 @@ PACKAGE_FOLDER = sys.modules[__name__.partition(".")[0]].__path__[0] + os.sep
 
 _NEVER_THE_USER = {"faketools", "jax", "jaxlib", "contextlib", "unittest", "absl"}
 _TEST_RUNNERS = {"_pytest", "pluggy", "runpy"}
-LIBRARY_FOLDERS = tuple(
-    folder + os.sep
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        site.getusersitepackages(),
-        *site.getsitepackages(),
-    )
-)
+_PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
+# By name, since `uv run --with`, Bazel and Nix add folders that `site` does not list.
+_PACKAGES_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
+def is_installed(file: str) -> bool:
+    """Whether `file` is part of Python or of an installed package."""
+    return file.startswith(_PYTHON_FOLDER) or bool(_PACKAGES_FOLDER.search(file))
+
+
+def is_users(file: str) -> bool:
+    """Whether `file` is the user's own, and not Python's, a library's or ours."""
+    return not (is_installed(file) or file.startswith((PACKAGE_FOLDER, "<frozen ")))
 
 
 def package_of(frame: FrameType) -> str:
@@ -37,7 +42,7 @@ def user_frame(*, skip_libraries: bool = False) -> FrameType:
     for frame in outside if skip_libraries else ():
         if package_of(frame) in _TEST_RUNNERS:
             break
-        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        if is_users(frame.f_code.co_filename):
             return frame
     return outside[0] if outside else frames[-1]
 

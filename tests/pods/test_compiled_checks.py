@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from jax.experimental import pallas as pl
 from jax.experimental.layout import Format, Layout
-from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.xla_metadata import set_xla_metadata
+from kernels import copy_by_dma
 
 import faketools as ft
 
@@ -97,21 +96,9 @@ def test_ragged_all_to_all(mesh):
 @on_tpu
 @pytest.mark.parametrize("remote", [True, False])
 def test_kernels(mesh, remote):
-    def kernel(x, out, sent, received):
-        if remote:
-            to = 1 - lax.axis_index("d"), lax.axis_index("m")
-            copy = pltpu.make_async_remote_copy(x, out, sent, received, device_id=to)
-        else:
-            copy = pltpu.make_async_copy(x, out, sent)
-        copy.start()
-        copy.wait()
-
-    call = pl.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct((8, 128), "f"),
-        scratch_shapes=[pltpu.SemaphoreType.DMA] * 2,
-        metadata={"note": "XLA prints this on a line of its own"},
-    )
+    other = lambda: (1 - lax.axis_index("d"), lax.axis_index("m"))
+    note = {"note": "XLA prints this on a line of its own"}
+    call = copy_by_dma((8, 128), other if remote else None, metadata=note)
     program = mapped(mesh, call).lower(zeros(mesh, (16, 128), "d", dtype="f"))
     if remote:
         with pytest.raises(NotImplementedError, match="tpu_custom_call"):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.xla_metadata import set_xla_metadata
+from kernels import copy_by_dma
 
 import faketools as ft
 from faketools._programs import device_groups, hlo, loops
@@ -266,21 +266,9 @@ def test_text_that_differs_from_xlas_objects_is_an_error(square, monkeypatch):
 
 @pytest.mark.parametrize("remote", [True, False])
 def test_interpreted_kernels(line, remote):
-    def kernel(x, out, sent, received):
-        if remote:
-            to = ((lax.axis_index("d") + 1) % 4,)
-            copy = pltpu.make_async_remote_copy(x, out, sent, received, device_id=to)
-        else:
-            copy = pltpu.make_async_copy(x, out, sent)
-        copy.start()
-        copy.wait()
-
-    call = pl.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct((4, 8), "f"),
-        scratch_shapes=[pltpu.SemaphoreType.DMA] * 2,
-        interpret=pltpu.InterpretParams(),
-    )
+    following = lambda: ((lax.axis_index("d") + 1) % 4,)
+    interpret = pltpu.InterpretParams()
+    call = copy_by_dma((4, 8), following if remote else None, interpret=interpret)
     program = lowered(line, call)
     if remote:
         with pytest.raises(NotImplementedError, match="interpret mode"):

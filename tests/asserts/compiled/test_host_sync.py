@@ -162,3 +162,12 @@ def test_options_and_misuse():
         ft.assert_no_host_sync()
     with ft.fake_jit():
         assert "jit is off" in message(jnp.ones, 2)
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_a_library_in_another_environment_is_not_blamed(folder):
+    library = {"__name__": "logger"}
+    path = f"/overlay/{folder}/logger.py"
+    exec(compile("def log(x): float(x)", path, "exec"), library)
+    text = message(library["log"], jnp.float32(1))
+    assert "test_host_sync.py:" in text and "logger.py" not in text

@@ -43,7 +43,7 @@ _lock = threading.RLock()
 def tpu_client(topology: str, **options: object) -> Client:
     """Returns a client whose devices are those of a topology such as `v5e:4x4`."""
     if private("xla_bridge", "get_tpu_library_path")() is None:
-        raise _missing("TPU", "tpu", "Linux on x86-64")
+        raise _missing("TPU", "jax[tpu]", "Linux on x86-64")
     flags = {_FLAGS: f"--install_signal_handlers=false {_flags_at_start()}"}
     settings = {**_LIBTPU_SETTINGS, **_CUDA_SETTINGS, **flags}
     with _lock, _environment(settings), _hangup_handler_kept():
@@ -115,7 +115,7 @@ def _cuda_plugin() -> ModuleType:
         for module in pkgutil.iter_modules(plugins.submodule_search_locations):
             if module.name.startswith("xla_cuda"):
                 return importlib.import_module(f"jax_plugins.{module.name}")
-    raise _missing("GPU", "gpu", "Linux")
+    raise _missing("GPU", "jax[cuda13]", "Linux")
 
 
 @contextlib.contextmanager
@@ -145,9 +145,10 @@ def _hangup_handler_kept() -> Iterator[None]:
             signal.signal(signal.SIGHUP, handler)
 
 
-def _missing(kind: str, extra: str, platform: str) -> ImportError:
+def _missing(kind: str, requirement: str, platform: str) -> ImportError:
     return ImportError(
-        f"fake_pod needs the {kind} compiler, which is not installed. Run "
-        f"pip install 'faketools[{extra}]'; it exists only for {platform}. On any "
-        f"platform, assert_lowers_for checks that a program lowers for a {kind}."
+        f"fake_pod needs the {kind} compiler, which is not installed. It is in the "
+        f"extra faketools[{kind.lower()}]; or run `pip install '{requirement}'`. It "
+        f"exists only for {platform}. On any platform, assert_lowers_for checks that "
+        f"a program lowers for a {kind}."
     )
