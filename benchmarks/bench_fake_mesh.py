@@ -22,18 +22,21 @@ LAYER_SPECS = P("data", "model"), P("model", "data")
 SPECS = [LAYER_SPECS] * LAYERS, P("data", None)
 
 
-def device_step(params, x):
+def forward(params, x):
     """What one device does. It gathers each matrix just before it needs it."""
+    for up, down in params:
+        up = lax.all_gather(up, "data", axis=0, tiled=True)
+        down = lax.all_gather(down, "data", axis=1, tiled=True)
+        x = x + lax.psum(jax.nn.relu(x @ up) @ down, "model")
+    return x
 
-    def loss(params):
-        h = x
-        for up, down in params:
-            up = lax.all_gather(up, "data", axis=0, tiled=True)
-            down = lax.all_gather(down, "data", axis=1, tiled=True)
-            h = h + lax.psum(jax.nn.relu(h @ up) @ down, "model")
-        return jnp.mean(h**2)
 
-    return jax.tree.map(lambda w, g: w - 1e-4 * g, params, jax.grad(loss)(params))
+def train(params, x):
+    grads = jax.grad(lambda params: jnp.mean(forward(params, x) ** 2))(params)
+    return jax.tree.map(lambda w, g: w - 1e-4 * g, params, grads)
+
+
+OUT_SPECS = {train: SPECS[0], forward: SPECS[1]}
 
 
 def arguments(shape):
@@ -43,17 +46,17 @@ def arguments(shape):
     return params, matrix(shape[0] * ROWS_PER_DEVICE, WIDTH)
 
 
-def on_a_mesh(shape):
+def on_a_mesh(body, shape):
     mesh = jax.make_mesh(shape, ("data", "model"))
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), SPECS)
     # Unchecked, so that the gradient is the one that the vmaps compute.
     step = jax.shard_map(
-        device_step, mesh=mesh, in_specs=SPECS, out_specs=SPECS[0], check_vma=False
+        body, mesh=mesh, in_specs=SPECS, out_specs=OUT_SPECS[body], check_vma=False
     )
     return jax.jit(step), jax.device_put(arguments(shape), shardings)
 
 
-def by_hand(shape):
+def by_hand(body, shape):
     """Keeps each array in blocks, with a leading dimension for each mesh axis."""
     data, model = shape
     params, x = arguments(shape)
@@ -65,20 +68,20 @@ def by_hand(shape):
         )
         for up, down in params
     ]
-    step = jax.vmap(device_step, (0, None), axis_name="model")
+    step = jax.vmap(body, (0, None), axis_name="model")
     step = jax.jit(jax.vmap(step, axis_name="data"))
     return step, jax.device_put((params, x.reshape(data, -1, WIDTH)))
 
 
 class Contender:
-    def __init__(self, context, make, shape):
-        self.context, self.make, self.shape = context, make, shape
+    def __init__(self, context, make, *setting):
+        self.context, self.make, self.setting = context, make, setting
         self.first, self.repeated = [], []
 
     def time_first_call(self):
         jax.clear_caches()
         with self.context:
-            self.step, self.args = self.make(self.shape)
+            self.step, self.args = self.make(*self.setting)
             start = time.perf_counter()
             self.call()
             self.first.append(time.perf_counter() - start)
@@ -100,13 +103,13 @@ class Contender:
         return sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
 
 
-def compare(shape):
+def compare(body, shape):
     n = math.prod(shape)
-    hand = Contender(contextlib.nullcontext(), by_hand, shape)
-    fake = Contender(faketools.fake_mesh(n), on_a_mesh, shape)
+    hand = Contender(contextlib.nullcontext(), by_hand, body, shape)
+    fake = Contender(faketools.fake_mesh(n), on_a_mesh, body, shape)
     real = None
-    if n <= MOST_REAL_DEVICES:
-        real = Contender(faketools.fake_devices(n), on_a_mesh, shape)
+    if n <= MOST_REAL_DEVICES and body is train:
+        real = Contender(faketools.fake_devices(n), on_a_mesh, body, shape)
         real.time_first_call()
         real.time_repeated_call()
     for measure in Contender.time_first_call, Contender.time_repeated_call:
@@ -139,8 +142,9 @@ if __name__ == "__main__":
         ["devices", "entering and making a mesh"],
         [time_to_enter(n) for n in (16384, 65536)],
     )
-    print()
-    print_table(
-        ["devices", "measure", "jit(vmap(vmap))", "fake_mesh", "fake_devices"],
-        [row for shape in MESHES for row in compare(shape)],
-    )
+    for body in OUT_SPECS:
+        print()
+        print_table(
+            ["devices", body.__name__, "jit(vmap(vmap))", "fake_mesh", "fake_devices"],
+            [row for shape in MESHES for row in compare(body, shape)],
+        )

@@ -136,3 +136,24 @@ def test_a_gradient_is_not_stored_for_each_replica_before_its_sum():
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * w.nbytes
     expected = jax.grad(lambda w: jnp.sum(jnp.sin(x @ w) * (x @ w)))(w)
     np.testing.assert_allclose(compiled(x, w)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_the_sum_of_a_product_with_any_dimensions(seed):
+    random = np.random.default_rng(seed)
+    sizes = dict(zip("abklmn", random.integers(2, 5, 6), strict=True))
+    batch, contracted = "ab"[: seed % 3], "kl"[: seed // 3]
+    left, right = (list(random.permutation([*batch, *contracted, x])) for x in "mn")
+    numbers = [
+        [[side.index(letter) for letter in letters] for side in (left, right)]
+        for letters in (contracted, batch)
+    ]
+    x, y = (
+        np.float32(random.integers(-9, 9, (3, *map(sizes.get, side))))
+        for side in (left, right)
+    )
+    with faketools.fake_pmap():
+        body = lambda x, y: lax.psum(lax.dot_general(x, y, numbers), "i")
+        got = jax.pmap(body, "i")(x, y)
+    expected = np.einsum(f"i{''.join(left)},i{''.join(right)}->{batch}mn", x, y)
+    np.testing.assert_array_equal(got[0], expected)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from faketools._jax import jaxprs, meshes
 from faketools._jax.types import Equation
@@ -73,15 +74,23 @@ def _summed_product(
     equation: Equation, args: Sequence[Stacked], axes: Sequence[Axis]
 ) -> Stacked:
     params = meshes.without_shardings(equation.params)
-    contracted, batch = (
-        [tuple(dim + 1 for dim in dims) for dims in both]
-        for both in equation.params["dimension_numbers"]
+    contracted, batch = equation.params["dimension_numbers"]
+    moved = tuple(
+        tuple(1 + dim - sum(other < dim for other in gone) for dim in dims)
+        for gone, dims in zip(contracted, batch, strict=True)
     )
-    params["dimension_numbers"] = tuple((0, *d) for d in contracted), tuple(batch)
+    params["dimension_numbers"] = ((0,), (0,)), moved
 
     def product(*rows: jax.Array) -> jax.Array:
-        return jaxprs.bind(equation.primitive, params, *rows)[0][None]
+        operands = map(_contracted_first, rows, contracted)
+        return jaxprs.bind(equation.primitive, params, *operands)[0][None]
 
     of_both = [axis for axis in axes if all(axis in arg.axes for arg in args)]
     total = mapped_rows(product, args, of_both, ())
     return blocks.summed(total, [axis for axis in axes if axis not in of_both])
+
+
+def _contracted_first(rows: jax.Array, dims: Sequence[int]) -> jax.Array:
+    """Joins the replicas and `dims`. With several such axes XLA copies an operand."""
+    first = [0, *(dim + 1 for dim in dims)]
+    return lax.collapse(jnp.moveaxis(rows, first, range(len(first))), 0, len(first))
