@@ -168,6 +168,8 @@ def _without_replicas(flat: Sequence[object], axis: int) -> dict[int, str]:
 def _odd_devices(rule: Close, leaf: _Array) -> str | None:
     found = []
     for region, held in device_copies.read(leaf).items():
+        if len(held) == 1:
+            continue
         versions = [_Version({region: [copy]}, copy.devices) for copy in held]
         if text := _odd_ones(rule, versions, device_names):
             is_whole = region == device_copies.whole(leaf.shape)
