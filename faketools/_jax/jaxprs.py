@@ -58,7 +58,7 @@ def trace(
     `like` is the function that error messages should name.
     """
     linear_util = private("linear_util", "wrap_init")
-    debug_info = private("linear_util", "DebugInfo")(
+    debug_info = private("core", "DebugInfo")(
         "pmap", private("api_util", "fun_sourceinfo")(like or function), None, None
     )
     jaxpr, _, captured = _partial_eval("trace_to_jaxpr_dynamic")(
@@ -233,12 +233,18 @@ def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:
     return closed(_partial_eval("convert_constvars_jaxpr")(jaxpr.jaxpr))
 
 
+def expanded(jaxpr: Jaxpr) -> Jaxpr:
+    """Replaces high-level primitives by what they stand for."""
+    if not jaxpr.is_high:
+        return jaxpr
+    newer = hasattr(private_module("interpreters.partial_eval"), "lower_jaxpr2")
+    expand = _partial_eval("lower_jaxpr2" if newer else "lower_jaxpr")
+    return without_refs(expand(jaxpr))
+
+
 def ready_to_run(jaxpr: Jaxpr) -> Jaxpr:
     """Expands high-level primitives and drops dead code, as `jit` does."""
-    if jaxpr.is_high:
-        newer = hasattr(private_module("interpreters.partial_eval"), "lower_jaxpr2")
-        expand = _partial_eval("lower_jaxpr2" if newer else "lower_jaxpr")
-        jaxpr = without_refs(expand(jaxpr))
+    jaxpr = expanded(jaxpr)
     return pruned(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0]
 
 

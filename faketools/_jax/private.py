@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -46,3 +48,15 @@ def member(owner: object, name: str) -> Any:
         return vars(owner)[name]
     except KeyError:
         raise unsupported(f"{name} of {owner}") from None
+
+
+class _Arguments(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise unsupported(f"a private function's argument `{name}`")
+
+
+def arguments_by_name(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """Names the arguments of a call, since releases move their positions."""
+    return _Arguments(inspect.signature(function).bind(*args, **kwargs).arguments)

@@ -98,9 +98,10 @@ def test_only_a_function_can_be_wrapped(variant):
 @all_variants
 def test_awkward_functions_and_values(variant):
     key = jax.random.key(0)
-    tree = {"key": key, "none": None, "empty": np.zeros((0, 2), np.float32)}
-    result = variant(functools.partial(lambda _, t: t, "bound"))(tree)
-    assert result["key"] == key
+    identity = variant(functools.partial(lambda _, t: t, "bound"))
+    # Two calls, since XLA of JAX 0.11.2 crashes on a key beside an empty array.
+    assert identity({"key": key})["key"] == key
+    result = identity({"none": None, "empty": np.zeros((0, 2), np.float32)})
     assert (result["none"], result["empty"].shape) == (None, (0, 2))
     assert variant(lambda: 3)() == 3
     assert variant(jnp.add)(1, 2) == 3

@@ -3,12 +3,8 @@
 import re
 from collections.abc import Callable
 from types import CodeType
-from typing import TYPE_CHECKING, NamedTuple
 
-import jax
-
-if TYPE_CHECKING:
-    from jax.extend.linear_util import WrappedFun
+from faketools._jax.compiled.pmapped import Pmapped
 
 SCOPE = "faketools_fake_pmap"
 """The named scope of all operations that stand for those of several replicas."""
@@ -16,13 +12,6 @@ SCOPE = "faketools_fake_pmap"
 _IN_SCOPE = re.compile(rf'[/("]{SCOPE}[/)"]')
 _ATTRIBUTE = "_faketools_pmapped"
 _outermost_code: set[CodeType] = set()
-
-
-class Pmapped(NamedTuple):
-    """What `jax.pmap` has wrapped, and the structure of its arguments."""
-
-    function: "WrappedFun"
-    in_tree: jax.tree_util.PyTreeDef
 
 
 def mark_as_pmap(function: Callable[..., object], pmapped: Pmapped) -> None:

@@ -5,20 +5,15 @@ import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol, cast
 
 import jax
 from jax.tree_util import PyTreeDef
 
 from faketools._jax.compiled import fake_programs
-from faketools._jax.compiled.fake_programs import Pmapped
 from faketools._jax.compiled.jit_caches import Trace
+from faketools._jax.compiled.pmapped import Pmapped, pmapped_from
 from faketools._jax.private import private
 from faketools._util.signatures import signature_of
-
-
-class _Static(Protocol):
-    val: object
 
 
 @dataclasses.dataclass
@@ -100,20 +95,16 @@ def _pmapped(fun: Callable[..., object]) -> Pmapped | None:
         return None
     if inner.__module__ == "jax._src.pmap":
         closure = inspect.getclosurevars(inner).nonlocals
-        return Pmapped(closure["fun"], closure["in_tree"])
+        statics = closure.get("dyn_argnums"), closure.get("fixed_args", ())
+        return pmapped_from(closure["in_tree"], closure["fun"], *statics)
     return fake_programs.pmapped_by(inner)
 
 
 def _pmapped_function(pmapped: Pmapped, settings: dict[str, object]) -> Function:
-    wrapped, tree = pmapped
+    fun, statics, tree = pmapped
     positional, keywords = tree.children()
-    all_dynamic = range(len(positional.children())), ()
-    split = wrapped.transforms[0][1] if wrapped.transforms else all_dynamic
-    dynamic, fixed = cast(tuple[Sequence[int], Sequence[_Static]], split)
-    count = len(dynamic) + len(fixed)
-    static_names, names = _parameter_names(
-        wrapped.f, count, {*range(count)} - {*dynamic}
-    )
+    count = len(positional.children()) + len(statics)
+    static_names, names = _parameter_names(fun, count, {i for i, _ in statics})
     _, keyword_names = keywords.node_data() or (dict, [])
     names += keyword_names
     structures = dict(
@@ -125,14 +116,14 @@ def _pmapped_function(pmapped: Pmapped, settings: dict[str, object]) -> Function
         for path, _ in jax.tree.leaves_with_path(part.unflatten(range(part.num_leaves)))
     ]
     return Function(
-        private("util", "fun_name")(wrapped.f),
-        _code(wrapped.f),
-        weakref.ref(wrapped.f),
-        {name: value.val for name, value in zip(static_names, fixed, strict=True)},
+        private("util", "fun_name")(fun),
+        _code(fun),
+        weakref.ref(fun),
+        {name: x.val for name, (_, x) in zip(static_names, statics, strict=True)},
         structures,
         settings,
         keyword_names,
-        private("api_util", "fun_sourceinfo")(wrapped.f),
+        private("api_util", "fun_sourceinfo")(fun),
         leaf_names,
     )
 

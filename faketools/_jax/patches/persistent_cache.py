@@ -25,7 +25,6 @@ _UNOPENED: dict[str, object] = {
     "_cache": None,
     "_cache_initialized": False,
     "_cache_checked": False,
-    "_cache_used": False,
 }
 
 
@@ -53,6 +52,8 @@ def cache_redirected(
     with contextlib.ExitStack() as stack:
         for name, value in _UNOPENED.items():
             stack.enter_context(patched("compilation_cache", name, value))
+        if jax.__version_info__ < (0, 12, 2):
+            stack.enter_context(patched("compilation_cache", "_cache_used", False))
         for name, value in settings.items():
             stack.enter_context(pinned(name, value))
         stack.enter_context(patched("compiler", "_cache_read", read))

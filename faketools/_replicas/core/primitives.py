@@ -60,6 +60,14 @@ def called_jaxpr(
     return jaxpr, operands
 
 
+def expanded_call(
+    name: str, params: Params, operands: list[_Operand]
+) -> tuple[Jaxpr, list[_Operand]]:
+    """As `called_jaxpr`. JAX expands some calls, such as a linear solve, only late."""
+    jaxpr, operands = called_jaxpr(name, params, operands)
+    return jaxprs.expanded(jaxpr), operands
+
+
 def ordered_effects_error(effects: Sequence[object]) -> ValueError:
     return ValueError(
         "JAX does not support ordered effects, such as debug.print(..., ordered=True), "

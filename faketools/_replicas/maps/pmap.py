@@ -15,7 +15,7 @@ from faketools._jax.arrays import (
     is_split_in_order,
     uncommitted_copy,
 )
-from faketools._jax.compiled.fake_programs import Pmapped, mark_as_pmap
+from faketools._jax.compiled.fake_programs import mark_as_pmap
 from faketools._jax.patches.maps.pmap import PmapCall, with_call_wrapped
 from faketools._jax.patches.maps.replica_shards import mark_replicas
 from faketools._replicas.core.errors import NEEDS_A_VALUE
@@ -60,7 +60,7 @@ class FakePmapped:
             return self._run(trace_and_bind, args)
 
         traced.__name__ = getattr(call.user_function, "__name__", "pmapped")
-        mark_as_pmap(traced, Pmapped(call.function, call.in_tree))
+        mark_as_pmap(traced, call.pmapped)
         self._jitted = jax.jit(traced, donate_argnums=self._donated)
 
     def trace(self, *args: jax.Array) -> object:
@@ -124,7 +124,7 @@ class FakePmapped:
         )
 
     def _name(self, index: int) -> str:
-        tree = self._call.in_tree
+        tree = self._call.pmapped.in_tree
         leaves = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
         kind, *path = leaves[index][0]
         return ("kwargs" if kind.idx else "args") + jax.tree_util.keystr(tuple(path))

@@ -91,7 +91,7 @@ class Interpreter(Replicas):
             with jaxprs.context_of(equation), meshes.no_mesh():
                 if name in primitives.CALLS:
                     with self.grid.inside():
-                        called = primitives.called_jaxpr(
+                        called = primitives.expanded_call(
                             name, equation.params, operands
                         )
                     results = self._inline(*called, messages, products)

@@ -73,7 +73,7 @@ def _equation(grid: Grid, equation: Equation, inputs: list[_Node]) -> list[_Node
     name, params = equation.primitive.name, equation.params
     if name in primitives.CALLS:
         with grid.inside():
-            called = primitives.called_jaxpr(name, params, inputs)
+            called = primitives.expanded_call(name, params, inputs)
         return _jaxpr(grid, *called)
     if name in _RULES:
         return _RULES[name](grid, equation, inputs)

@@ -297,6 +297,12 @@ def combiners(x):
     )
 
 
+@body(grad=False)
+def high_level_primitives_in_a_linear_solve(x):
+    solve = lambda _, b: jnp.frexp(_HighLevel(jax.typeof(b))(b))[0]
+    return lax.custom_linear_solve(lambda v: v, jnp.ones(4), solve) * x
+
+
 # Collectives that a CPU lacks.
 
 

@@ -1,10 +1,9 @@
 """Steps in before JAX compiles a program or loads it from the persistent cache."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from numpy.typing import NDArray
+import jax
 
 from faketools._jax.patches.patch import patched
 from faketools._jax.private import private
@@ -17,12 +16,9 @@ def before_compiling(hook: Callable[[str], None]) -> Iterator[None]:
     original = private("compiler", name)
 
     def resolve(
-        computation: object,
-        devices: NDArray[Any],
-        *args: object,
-        **kwargs: object,
+        computation: object, devices: Sequence[jax.Device], *args: object, **kwargs: object
     ) -> object:
-        hook(devices.flat[0].platform)
+        hook(devices[0].platform)
         return original(computation, devices, *args, **kwargs)
 
     with patched("compiler", name, resolve):

@@ -8,16 +8,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.tree_util import PyTreeDef
 
+from faketools._jax.compiled.pmapped import Pmapped, pmapped_from
 from faketools._jax.patches.patch import patched
-from faketools._jax.private import private
-
-if TYPE_CHECKING:
-    from jax.extend.linear_util import WrappedFun
+from faketools._jax.private import private, unsupported
 
 
 class Mode(Protocol):
@@ -49,8 +47,7 @@ class PmapCall:
     """A pmapped function, specialised to one structure of arguments."""
 
     request: Request
-    function: "WrappedFun"
-    in_tree: PyTreeDef
+    pmapped: Pmapped
     in_axes: tuple[int | None, ...]
     out_axes: object
     donated: tuple[bool, ...]
@@ -58,14 +55,13 @@ class PmapCall:
 
     @property
     def user_function(self) -> Callable[..., object]:
-        return self.function.f
+        return self.pmapped.function
 
     def __call__(
         self, *leaves: object
     ) -> tuple[list[jax.Array], PyTreeDef, list[int | None]]:
         """Runs the body. Returns its flat results, their tree and their axes."""
-        args, kwargs = jax.tree.unflatten(self.in_tree, leaves)
-        result = self.function.call_wrapped(*args, **kwargs)
+        result = self.pmapped.call(leaves)
         axes = private("tree_util", "broadcast_prefix")(
             self.out_axes, result, is_leaf=lambda axis: axis is None
         )
@@ -122,8 +118,8 @@ class _Built(NamedTuple):
 @functools.cache
 def _cached_build() -> Callable[..., _Built]:
     def build(
-        function: "WrappedFun",
-        in_tree: PyTreeDef,
+        _: object,  # The cache holds its first argument weakly.
+        pmapped: Pmapped,
         in_axes: tuple[int | None, ...],
         out_axes_leaves: Sequence[int],
         out_axes_tree: PyTreeDef,
@@ -133,11 +129,11 @@ def _cached_build() -> Callable[..., _Built]:
     ) -> _Built:
         out_axes = jax.tree.unflatten(out_axes_tree, out_axes_leaves)
         run = request.mode.build(
-            PmapCall(request, function, in_tree, in_axes, out_axes, donated, axis_name)
+            PmapCall(request, pmapped, in_axes, out_axes, donated, axis_name)
         )
         return _Built(run, run)
 
-    cached: Callable[..., _Built] = private("linear_util", "cache")(build)
+    cached: Callable[..., _Built] = private("util", "weakref_lru_cache")(build)
     return cached
 
 
@@ -157,8 +153,13 @@ def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
         mode = current_mode()
         return Request(mode, *options) if mode else real_devices(*options)
 
-    def build(*args: object) -> object:
-        return (fake_build if type(args[6]) is Request else real_build)(*args)
+    def build(*args: Any) -> object:
+        if Request not in map(type, args):
+            return real_build(*args)
+        if len(args) not in (8, 10) or type(args[-2]) is not Request:
+            raise unsupported("pmap._cached_shard_map with its former arguments")
+        pmapped = pmapped_from(args[-7], *args[:-7])
+        return fake_build(pmapped.function, pmapped, *args[-6:])
 
     mesh_devices.cache_clear = real_devices.cache_clear  # type: ignore[attr-defined]
     with (

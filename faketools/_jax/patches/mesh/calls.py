@@ -121,7 +121,8 @@ def _execute(
     changed.out_handler = copy.copy(call.out_handler)
     changed.out_handler.handlers = call.out_handler.handlers + extra
     if call.mut:
-        changed.mut = call.mut._replace(out_mut=call.mut.out_mut + [None] * len(extra))
+        out_mut: Any = (*call.mut.out_mut, *[None] * len(extra))
+        changed.mut = call.mut._replace(out_mut=out_mut)
     outputs = execute(changed, *args)
     count = len(outputs) - len(extra)
     return outputs[:count], outputs[count:]

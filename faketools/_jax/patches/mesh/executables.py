@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from faketools._jax.patches.mesh import propagation
 from faketools._jax.patches.mesh.devices import any_stand_in, real_device
@@ -18,13 +17,12 @@ from faketools._jax.patches.mesh.lowering import (
     program_of,
 )
 from faketools._jax.patches.mesh.types import (
-    Client,
     CompileOptions,
     LoadedExecutable,
     Module,
 )
 from faketools._jax.patches.patch import wrapped
-from faketools._jax.private import private
+from faketools._jax.private import arguments_by_name, private
 
 
 class Variant(NamedTuple):
@@ -82,24 +80,40 @@ class FoldedExecutable:
         return results[: len(results) - len(self.plain.folded.extra_avals)]
 
 
-def compiling_folded() -> contextlib.AbstractContextManager[None]:
-    return wrapped("compiler", "compile_or_get_cached", _compile)
+@contextlib.contextmanager
+def compiling_folded() -> Iterator[None]:
+    with (
+        wrapped("compiler", "get_compile_options", _options),
+        wrapped("compiler", "compile_or_get_cached", _compile),
+    ):
+        yield
+
+
+def _options(
+    original: Callable[..., CompileOptions], *args: object, **kwargs: object
+) -> CompileOptions:
+    """jaxlib cannot number a `DeviceList` that holds stand-ins."""
+    given = arguments_by_name(original, args, kwargs)
+    devices: Any = given.get("device_assignment")
+    is_list = isinstance(devices, private("lib", "xla_client").DeviceList)
+    if is_list and any_stand_in(devices):
+        ids = np.array([device.id for device in devices])
+        given["device_assignment"] = ids.reshape(given["num_replicas"], -1)
+    return original(**given)
 
 
 def _compile(
     original: Callable[..., LoadedExecutable],
-    backend: Client,
-    module: Module,
-    devices: NDArray[np.object_],
-    options: CompileOptions,
-    host_callbacks: Sequence[object],
-    device_list: Sequence[jax.Device],
-    *rest: object,
+    *args: object,
+    **kwargs: object,
 ) -> object:
+    given = arguments_by_name(original, args, kwargs)
+    module: Module = given["computation"]
+    options: CompileOptions = given["compile_options"]
+    device_list: Sequence[jax.Device] = given["executable_devices"]
     program = program_of(module)
     if program is None and not any_stand_in(device_list):
-        given = devices, options, host_callbacks, device_list
-        return original(backend, module, *given, *rest)
+        return original(**given)
     if program is None and len(device_list) > 1:
         raise NotImplementedError(
             "fake_mesh can only compile what was lowered under it, for its CPU "
@@ -118,15 +132,21 @@ def _compile(
     build.allow_spmd_sharding_propagation_to_parameters = [False]
     build.allow_spmd_sharding_propagation_to_output = [False]
 
+    given["executable_devices"] = xla.DeviceList((device,))
+    if "devices" in given:  # Before JAX 0.12.2.
+        given["devices"] = np.array([device])
+    # JAX keeps an executable while its module lives, so it must not hold that.
+    unfolded = Folded(given.pop("computation"), given.pop("host_callbacks"))
+
     def for_one_device(folded: Folded) -> Variant:
-        alone = np.array([device]), options, folded.callbacks, xla.DeviceList((device,))
-        executable = original(backend, folded.module, *alone, *rest)
-        # JAX keeps an executable while its module lives, so it must not hold that.
+        executable = original(
+            computation=folded.module, host_callbacks=folded.callbacks, **given
+        )
         return Variant(folded._replace(module=None), executable)
 
     return FoldedExecutable(
         program,
-        for_one_device(program.folded if program else Folded(module, host_callbacks)),
+        for_one_device(program.folded if program else unfolded),
         for_one_device,
         signature or propagation.declared(module),
         chosen=[is_open and each for each in for_results],

@@ -243,7 +243,7 @@ def _trace(
     function = private("linear_util", "wrap_init")(on_one_device, debug_info=debug_info)
     trace = private("interpreters.partial_eval", "trace_to_jaxpr_dynamic")
     with meshes.no_mesh():
-        traced, _, constants = trace(function, avals)
+        traced, _, constants = trace(function, avals, lower=True)
     return type(jaxpr)(traced, constants), tuple(spread_results)
 
 
