@@ -1,13 +1,13 @@
 """Runs a script under fakes, or an absl suite that does not import faketools."""
 
 import argparse
-import ast
 import os
 import runpy
 import sys
 
 from faketools._replace_chex import replace_chex
 from faketools._runners.run_wide_fakes import (
+    FLAGGED_FAKES,
     OPTIONS,
     REPLACE_CHEX_HELP,
     RunFakes,
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--read-as",
-        type=ast.literal_eval,
+        type=float,
         metavar="NUMBER",
         help="What the script gets when it reads a value on the pod, as for a log.",
     )
@@ -63,21 +63,31 @@ def _fakes_of(given: argparse.Namespace) -> RunFakes:
 def main() -> None:
     parser = _parser()
     given = parser.parse_args()
-    if not given.command or not os.path.isfile(given.command[0]):
-        parser.error("SCRIPT must be the path of a Python file.")
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if not command:
+        parser.error("SCRIPT is missing.")
+    if not os.path.isfile(command[0]):
+        parser.error(f"SCRIPT must be the path of a Python file, got {command[0]!r}.")
     try:
         fakes = _fakes_of(given)
     except ValueError as error:
         parser.error(str(error))
+    if fakes.header() and FLAGGED_FAKES.header():
+        parser.error("Give the fakes as options before SCRIPT or as flags, not both.")
     if given.replace_chex:
         replace_chex()
-    sys.argv[:] = given.command
+    sys.argv[:] = command
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     if fakes.header():
         print(fakes.header(), file=sys.stderr)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
+        if waiting := fakes.waiting():
+            sys.exit(
+                f"faketools: nothing ran under {' and '.join(waiting)}, since "
+                f"{command[0]} did not import JAX. Fakes do not reach other processes."
+            )
     finally:
         fakes.stop()
         if report := fakes.report():

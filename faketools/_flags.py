@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from absl import flags
 
 from faketools._replace_chex import replace_chex
-from faketools._runners.run_wide_fakes import OPTIONS, REPLACE_CHEX_HELP, RunFakes
+from faketools._runners.run_wide_fakes import FLAGGED_FAKES, OPTIONS, REPLACE_CHEX_HELP
 from faketools._util.arguments import N_CPU_DEVICES_FLAG
 
 _PREFIX = "faketools_"
@@ -26,16 +26,17 @@ flags.DEFINE_integer(
     "How many CPU devices `set_n_cpu_devices()` gives JAX when called with no count.",
 )
 
-_fakes = RunFakes()
-
 
 def _act_on(values: dict[str, _Value]) -> None:
     if values.pop("replace_chex", False):
         replace_chex()
-    if _fakes.choose({**_fakes.choice, **values}) and _fakes.header():
-        atexit.unregister(_fakes.stop)
-        atexit.register(_fakes.stop)  # While the interpreter is still whole.
-        print(_fakes.header(), file=sys.stderr)
+    if (
+        FLAGGED_FAKES.choose({**FLAGGED_FAKES.choice, **values})
+        and FLAGGED_FAKES.header()
+    ):
+        atexit.unregister(FLAGGED_FAKES.stop)
+        atexit.register(FLAGGED_FAKES.stop)  # While the interpreter is still whole.
+        print(FLAGGED_FAKES.header(), file=sys.stderr)
 
 
 def _on_change(name: str, value: _Value) -> None:
@@ -44,7 +45,7 @@ def _on_change(name: str, value: _Value) -> None:
             value = OPTIONS[name].read(name, value)
         _act_on({name: value})
         # The program's imports are over, so there is no more reason to wait for JAX.
-        _fakes.start_now()
+        FLAGGED_FAKES.start_now()
     except ValueError as error:
         raise flags.IllegalFlagValueError(f"--{_PREFIX}{name}: {error}") from None
 

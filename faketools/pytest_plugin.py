@@ -63,6 +63,7 @@ def _test_case(item: pytest.Item) -> unittest.TestCase | None:
 
 
 _RUN = pytest.StashKey[RunFakes]()
+_FAILED_STARTS = pytest.StashKey[list[str]]()
 _TEST = pytest.StashKey[_Test | None]()
 
 
@@ -98,7 +99,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _obey_options(config: pytest.Config, options: object) -> None:
     if _RUN not in config.stash:
-        config.stash[_RUN] = RunFakes()
+        config.stash[_FAILED_STARTS] = []
+        config.stash[_RUN] = RunFakes(on_failure=config.stash[_FAILED_STARTS].append)
         config.add_cleanup(config.stash[_RUN].stop)
     given = {
         name: value
@@ -139,14 +141,17 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, object]:
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, object]:
     report = yield
+    problems = list(collector.config.stash[_FAILED_STARTS])
     try:
         leak_checks.collect_chexify_failures()
     except Exception as error:  # From an import, so no test is to blame.
-        if not report.failed:
-            report.outcome = "failed"
-            report.longrepr = f"{type(error).__name__}: {error}"
+        problems.append(f"{type(error).__name__}: {error}")
+    if problems and not report.failed:
+        report.outcome, report.longrepr = "failed", problems[0]
     return report
 
 

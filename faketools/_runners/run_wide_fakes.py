@@ -25,6 +25,8 @@ class Option(NamedTuple):
     def read(self, source: str, given: object) -> int | str:
         """Returns the fake's argument. `source` is how the user spelt the option."""
         if not self.max_count:
+            if given == "":  # As from a shell variable that is not set.
+                raise ValueError(f"{source}: {self.metavar} is empty.")
             return str(given)
         try:
             count = int(str(given))
@@ -90,14 +92,23 @@ def _calls(choice: Choice) -> dict[str, tuple[object, ...]]:
 class RunFakes:
     """Starts the chosen fakes at once if JAX is loaded, and otherwise when it is."""
 
-    def __init__(self, keywords: Mapping[str, Mapping[str, object]] = {}) -> None:
-        """`keywords` holds further arguments for some of the fakes."""
+    def __init__(
+        self,
+        keywords: Mapping[str, Mapping[str, object]] = {},
+        on_failure: Callable[[str], object] = sys.exit,
+    ) -> None:
+        """`keywords` holds further arguments for some of the fakes.
+
+        `on_failure` is told if a fake cannot start when JAX is imported. The error
+        alone could be caught by a `try` around that import, and the run would go on.
+        """
         self.choice: Choice = {}
+        self._on_failure = on_failure
         self._keywords = keywords
         self._calls: dict[str, tuple[object, ...]] = {}
         self._started: dict[str, Fake[object]] = {}
         self._pod: object = None
-        self._hook = AfterJaxImport(self.start_now)
+        self._hook = AfterJaxImport(self._start_on_import)
 
     def choose(self, choice: Choice) -> bool:
         """Changes which fakes run, and says whether that made a difference."""
@@ -127,6 +138,17 @@ class RunFakes:
                 if name == "fake_pod":
                     self._pod = value
 
+    def _start_on_import(self) -> None:
+        try:
+            self.start_now()
+        except Exception as error:
+            self._on_failure(f"faketools: {type(error).__name__}: {error}")
+            raise
+
+    def waiting(self) -> list[str]:
+        """Returns the names of the chosen fakes that have not started."""
+        return [name for name in self._calls if name not in self._started]
+
     def _make(self, name: str, args: tuple[object, ...]) -> Fake[object]:
         return fake_named(name)(*args, **self._keywords.get(name, {}))
 
@@ -144,3 +166,7 @@ class RunFakes:
     def report(self) -> str:
         """Returns the report of the run's pod, or "" if it had none."""
         return "" if self._pod is None else str(self._pod)
+
+
+FLAGGED_FAKES = RunFakes()
+"""Those that absl's flags ask for."""

@@ -69,6 +69,49 @@ def test_a_suite_that_does_not_import_faketools(tmp_path):
 def test_the_runner_needs_a_script():
     result = run_python("-m", "faketools", "missing.py", check=False)
     assert (result.returncode, result.stderr[:6]) == (2, "usage:")
+    assert "'missing.py'" in result.stderr
+
+
+GUARDED_IMPORT = """
+import faketools
+try:
+    import jax
+except Exception:
+    print("swallowed")
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["-m", "faketools", "--fake-precision=cpu", "--", "x.py"],
+        ["x.py", "--faketools_fake_precision=cpu"],
+    ],
+)
+def test_a_fake_that_cannot_start_ends_a_script_that_guards_its_import(
+    command, tmp_path
+):
+    (tmp_path / "x.py").write_text(GUARDED_IMPORT)
+    result = run_python(*command, check=False, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "fake_precision" in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+def test_a_fake_that_cannot_start_fails_a_suite_that_would_skip(tmp_path):
+    skip = "import pytest; pytest.skip(allow_module_level=True)"
+    (tmp_path / "test_a.py").write_text("def test_it(): raise SystemExit")
+    (tmp_path / "test_b.py").write_text(GUARDED_IMPORT + skip)
+    command = "-m", "pytest", "--fake-precision=cpu"
+    result = run_python(*command, check=False, cwd=tmp_path)
+    assert result.returncode == 2 and "ERROR test_b.py - faketools: " in result.stdout
+
+
+def test_a_script_that_never_imports_jax_has_not_passed(tmp_path):
+    (tmp_path / "x.py").touch()
+    command = "-m", "faketools", "--fake-pod=v5e-8", "x.py"
+    result = run_python(*command, check=False, cwd=tmp_path)
+    assert result.returncode == 1 and "nothing ran under fake_pod" in result.stderr
 
 
 def test_a_wrong_value_is_absls_usage_error():
@@ -152,6 +195,8 @@ def test_the_runner_takes_options_before_the_script(tmp_path):
     [
         (["--fake-devices=2", "--fake-mesh=2"], "each provide JAX's devices"),
         (["--fake-mesh=0"], "from 1 to 65536"),
+        (["--fake-pod="], "--fake-pod: NAME is empty"),
+        (["--fake-mesh=2", __file__, "--faketools_fake_mesh=4"], "not both"),
         (["--read-as=0"], "needs --fake-pod"),
         (["--slices=2"], "needs --fake-pod or --fake-mesh"),
     ],
