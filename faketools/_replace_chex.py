@@ -30,6 +30,7 @@ _MODULES = {
 }
 _SKIP_PMAP = "chex_skip_pmap_variant_if_single_device"
 _NEEDS_DEVICES = "chex_assert_multiple_cpu_devices"
+_noted_cpu_count: list[int] = []
 
 
 def replace_chex() -> None:
@@ -100,8 +101,14 @@ def _define_flags() -> None:
         flags.DEFINE_bool(name, False, text, module_name="chex")
 
 
+def note_cpu_count(count: int) -> None:
+    """chex would write it into XLA_FLAGS, which every child process inherits."""
+    _noted_cpu_count[:] = [count]
+
+
 def _cpu_count() -> int:
-    """The count that XLA_FLAGS asks for, which `set_n_cpu_devices` does not change."""
+    if _noted_cpu_count:
+        return _noted_cpu_count[0]
     pattern = r"xla_force_host_platform_device_count=(\d+)"
     return int(["1", *re.findall(pattern, os.environ.get("XLA_FLAGS", ""))][-1])
 

@@ -13,6 +13,7 @@ from faketools._fakes.lifecycle import Fake, PlainFake
 from faketools._hosts.worker import on_a_host
 from faketools._jax.patches import backends
 from faketools._jax.patches.backends import Client
+from faketools._replace_chex import note_cpu_count
 from faketools._util.arguments import MAX_DEVICES, N_CPU_DEVICES_FLAG, checked_count
 from faketools._util.shared_patch import SharedPatch
 
@@ -101,6 +102,7 @@ def set_n_cpu_devices(n: int | None = None) -> None:
     count = checked_count("set_n_cpu_devices", "n", n, MAX_DEVICES)
     if on_a_host():
         return
+    note_cpu_count(count)
     with _lock:
         _lasting.close()
         if not backends.backends_started():

@@ -46,6 +46,7 @@ def test_libraries_share_our_assertions_modules_and_flags(tmp_path):
             test()
         chex._src.fake.set_n_cpu_devices()
         assert jax.device_count() == 3
+        assert chex._src.fake.get_n_cpu_devices_from_xla_flags() == 3
         test()
     """
     run_code(code, cwd=tmp_path)
