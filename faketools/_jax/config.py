@@ -28,6 +28,12 @@ def global_setting(name: str, value: object) -> Iterator[None]:
         jax.config.update(name, before)
 
 
+def upgrade_off(name: str) -> contextlib.AbstractContextManager[object]:
+    """Turns a flag off in this thread, if this JAX has it."""
+    flag = private("config", "config_states").get(name)
+    return contextlib.nullcontext() if flag is None else flag(False)
+
+
 @functools.cache
 def _unnamed_settings() -> list[_Setting]:
     """The per-thread settings that are not options, such as the mesh."""

@@ -56,7 +56,9 @@ class _Arguments(dict[str, Any]):
 
 
 def arguments_by_name(
-    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> dict[str, Any]:
     """Names the arguments of a call, since releases move their positions."""
     return _Arguments(inspect.signature(function).bind(*args, **kwargs).arguments)

@@ -15,8 +15,8 @@ import faketools
 
 REPLICAS, ROWS_IN, ROWS_OUT = 4, 12, 30
 GROUPS = [None, [[3, 0], [1, 2]]]
-# JAX 0.10's own rules for ragged_all_to_all have faults; see docs/collectives.md.
-FAULTY_RULES = jax.__version_info__ < (0, 11)
+# Before 0.12, JAX's rules for ragged_all_to_all have faults; see docs/collectives.md.
+FAULTY_RULES = jax.__version_info__ < (0, 12)
 CHAIN = [(0, 1), (1, 2), (2, 3)]
 
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from faketools._jax import jaxprs, meshes, tracing
+from faketools._jax import config, jaxprs, meshes, tracing
 from faketools._jax.extend import core
 from faketools._jax.tracing import Differentiation
 from faketools._jax.types import Aval, Jaxpr
@@ -187,9 +187,11 @@ class _LocalCall:
             values = [*primals, *itertools.compress(tangents, wanted)]
             return self._in_replica(push, avals, values)
 
-        outer: jax.custom_jvp[object] = jax.custom_jvp(
-            lambda *values: self._plain(*values)
-        )
+        # JAX 0.11 would make one that traces the function, and so comes back here.
+        with config.upgrade_off("jax_custom_jvp3"):
+            outer: jax.custom_jvp[object] = jax.custom_jvp(
+                lambda *values: self._plain(*values)
+            )
         outer.defjvp(rule)
         return cast(Function, outer)
 

@@ -226,9 +226,9 @@ def with_metadata(x):
     return xla_metadata.xla_metadata_call(mixed, tag="a")(x)
 
 
-@body(grad=False, needs=importlib.util.find_spec("jax._src.program_order"))
+@body(grad=False, needs=importlib.util.find_spec("jax.experimental.overlap"))
 def in_program_order(x):
-    from jax._src.program_order import program_order
+    from jax.experimental.overlap import program_order
 
     free = program_order(mixed, enforce=False)
     return program_order(lambda x: mixed(free(x) + 1), enforce=True)(x)

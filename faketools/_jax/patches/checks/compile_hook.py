@@ -16,7 +16,10 @@ def before_compiling(hook: Callable[[str], None]) -> Iterator[None]:
     original = private("compiler", name)
 
     def resolve(
-        computation: object, devices: Sequence[jax.Device], *args: object, **kwargs: object
+        computation: object,
+        devices: Sequence[jax.Device],
+        *args: object,
+        **kwargs: object,
     ) -> object:
         hook(devices[0].platform)
         return original(computation, devices, *args, **kwargs)

@@ -14,7 +14,7 @@ from faketools._jax.private import private, private_module
 # the answer would be a CPU, it is told these.
 _USUAL_CHIPS = {
     "tpu": ("TPU v5p", ("tpu_info", "pallas.mosaic.tpu_info")),
-    "cuda": ("NVIDIA H100", ("gpu_info",)),
+    "cuda": ("NVIDIA H100", ("gpu_info", "pallas.triton.gpu_info")),
 }
 _SCOPES = {platform: Scope() for platform in _USUAL_CHIPS}
 
@@ -27,8 +27,8 @@ class _Runtime:
 
 
 def _module(name: str) -> object:
-    if name.startswith("pallas."):  # Importing Pallas would empty JAX's caches.
-        return sys.modules.get(f"jax._src.{name}")
+    if name.startswith("pallas.") and "jax._src.pallas.core" not in sys.modules:
+        return None  # Importing Pallas would empty JAX's caches.
     try:
         return private_module(name)
     except UnsupportedJaxError:
