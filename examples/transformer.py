@@ -82,15 +82,15 @@ def dropout_mask(config, step):
     key = jax.random.key(step, impl=impl)
     keep = lambda key: jax.random.bernoulli(key, 1 - config.dropout, (config.width,))
 
-    @jax.shard_map(in_specs=TOKENS, out_specs=TOKENS)
-    def draw(token_ids):
+    @jax.shard_map(in_specs=(P(), TOKENS), out_specs=TOKENS)
+    def draw(key, token_ids):
         if config.bug == "same_dropout":
             token_ids -= token_ids[0, 0]
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, token_ids.ravel())
         return jax.vmap(keep)(keys).reshape(*token_ids.shape, -1)
 
     token_ids = np.arange(config.batch * config.length).reshape(config.batch, -1)
-    return draw(jax.reshard(token_ids, TOKENS))
+    return draw(key, jax.reshard(token_ids, TOKENS))
 
 
 def ring_attention(config, q, k, v):

@@ -1,7 +1,7 @@
 # Sourced by the other scripts. `use_environment LEG [REQUIREMENTS...]` makes
 # .venvs/LEG if need be, installs faketools and the named files of requirements/
-# into it, and puts it first on PATH. LEG is `default`, `minimum`, `oldest` or `newest`; a suffix,
-# as in `newest-tpu`, gives the same JAX an environment of its own.
+# into it, and puts it first on PATH. LEG is `default`, `minimum`, `oldest`, `newest` or
+# `latest`; a suffix, as in `newest-tpu`, gives the same JAX an environment of its own.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Nothing is compiled when it is installed, so Python must keep what it compiles later.
@@ -28,7 +28,7 @@ use_environment() {
   case ${leg%%-*} in
     minimum) highest=11; set -- minimum "$@" ;;
     oldest) highest=11; set -- oldest "$@" ;;
-    newest) lowest=12; set -- newest "$@" ;;
+    newest | latest) lowest=12; set -- "${leg%%-*}" "$@" ;;
   esac
   local folder=$PWD/.venvs/$leg
   if [ ! -x "$folder/bin/pip" ]; then

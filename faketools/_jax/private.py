@@ -10,13 +10,13 @@ import jax
 
 from faketools._errors import UnsupportedJaxError
 
-TESTED_VERSIONS = ("0.10.2", "0.12.1")
+TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.1", "0.12.2")
 
 
 def unsupported(missing: str) -> UnsupportedJaxError:
     return UnsupportedJaxError(
         f"This feature of faketools needs {missing}, which JAX {jax.__version__} does "
-        f"not have. faketools is tested with JAX {' and '.join(TESTED_VERSIONS)}: "
+        f"not have. faketools is tested with JAX {', '.join(TESTED_VERSIONS)}: "
         "install one of those, or a newer faketools. Other features are not affected."
     )
 

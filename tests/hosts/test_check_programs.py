@@ -140,7 +140,7 @@ def test_one_program_traced_from_two_lines_never_hangs():
             return float(total(x))
         return float(total(x))
 
-    if jax.__version_info__ < (0, 12):
+    if not (0, 12) <= jax.__version_info__ < (0, 12, 2):
         assert ft.run_on_hosts(on_host, check_programs=True) == [2, 2]
     else:
         text = str(failure(on_host, check_programs=True))

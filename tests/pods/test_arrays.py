@@ -159,6 +159,9 @@ def test_device_put_reshards_keys_layouts_and_memory_kinds(on, x):
     turned = jax.device_put(x, Format(Layout((1, 0)), x.sharding))
     assert turned.format.layout.major_to_minor == (1, 0)
     assert with_layout_constraint(x, Layout((1, 0))).format == turned.format
+    assert jax.device_put(np.zeros(x.shape, x.dtype), turned.format).format == (
+        turned.format
+    )
     offloaded = jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
     assert offloaded.sharding.memory_kind == "pinned_host"
 

@@ -46,7 +46,9 @@ assert not xla_bridge.backends_are_initialized()
 def test_it_is_silent_starts_no_backend_and_leaves_no_trace(name, tmp_path):
     settings = {"JAX_PLATFORMS": "", "TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
     result = run_code(DRY_RUN, name, env=settings, cwd=tmp_path)
-    assert (result.stdout, result.stderr) == ("", "")
+    # Some releases of libtpu print a tip as soon as JAX imports them.
+    without = run_code("import jax", env=settings, cwd=tmp_path)
+    assert (result.stdout, result.stderr) == ("", without.stderr)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -26,6 +26,7 @@ from faketools._jax.compiled.layouts import (
     row_major,
     stored_layout,
 )
+from faketools._jax.patches.host_layouts import laid_out_by_a_program
 from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.private import member, private
 from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
@@ -237,6 +238,7 @@ def _reported_by_arrays() -> Iterator[None]:
         patched(array_type, "format", property(labelled_format)),
         patched(array_type, "__init__", assemble),
         wrapped("dispatch", "_device_put_impl", put),
+        laid_out_by_a_program(lambda _, layout: _is_tiled(layout)),
     ):
         yield
 

@@ -53,7 +53,12 @@ def test_static_keyword_and_abstract_arguments(failure):
 
 @pytest.mark.filterwarnings("ignore:.*(Triton|Mosaic GPU).* is deprecated")
 def test_kernels(failure):
-    ft.assert_lowers_for(doubling((128, 128)), X)
+    ft.assert_lowers_for(doubling((128, 128)), X, platforms="tpu")
+    for_gpus = functools.partial(ft.assert_lowers_for, platforms="cuda")
+    if jax.__version_info__ < (0, 12, 2):
+        for_gpus(doubling((128, 128)), X)
+    else:
+        assert "Only interpret mode" in failure(for_gpus, doubling((128, 128)), X)
     assert "block shape" in failure(
         ft.assert_lowers_for, doubling((3, 3)), X, platforms="tpu"
     )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from faketools._jax.patches.host_layouts import laid_out_by_a_program
 from faketools._jax.patches.mesh.array import (
     Label,
     MeshArray,
@@ -175,6 +176,7 @@ def placement_on_stand_ins() -> Iterator[None]:
             (private("lib", "xla_client"), "batched_block_until_ready", _for_buffers),
         ):
             stack.enter_context(wrapped(owner, name, wrapper))
+        stack.enter_context(laid_out_by_a_program(lambda s, _: on_stand_ins(s)))
         if hasattr(jaxlib := private("lib", "_jax"), "batched_copy_to_host_async"):
             stack.enter_context(
                 wrapped(jaxlib, "batched_copy_to_host_async", _for_buffers)

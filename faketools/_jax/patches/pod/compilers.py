@@ -24,9 +24,10 @@ _LIBTPU_SETTINGS = {
     # Or it asks a cloud metadata server what machine this is, and reports to it.
     "TPU_SKIP_MDS_QUERY": "1",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-    # It prints warnings without these two, which do not affect a topology.
+    # It prints at start-up without these three, which do not affect a topology.
     "TPU_ACCELERATOR_TYPE": "v5e-1",
     "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_STARTUP_SUMMARY": "0",
     # With any lower level it leaves log files, even if their folder is "disabled".
     "TPU_LOG_DIR": "disabled",
     "TPU_MIN_LOG_LEVEL": "3",

@@ -19,8 +19,11 @@ from faketools._jax.private import private
 @contextlib.contextmanager
 def as_first_host() -> Iterator[None]:
     client = private("lib", "_jax").CompileOnlyPyClient
+    has_libtpu = private("xla_bridge", "get_tpu_library_path")() is not None
     with contextlib.ExitStack() as stack:
         for change in (
+            # Only on a TPU host does JAX write kernels in the format of its libtpu.
+            patched("cloud_tpu_init", "running_in_cloud_tpu_vm", has_libtpu),
             patched(client, "local_devices", _local_devices),
             patched(client, "local_device_count", lambda c: len(_local_devices(c))),
             patched(client, "live_arrays", _live_arrays),

@@ -17,6 +17,7 @@ from jax.core import ShapedArray
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
+from faketools._jax.patches.host_layouts import laid_out_by_a_program
 from faketools._jax.patches.patch import patched, wrapped
 from faketools._jax.patches.pod import runs
 from faketools._jax.patches.pod.array import PodArray, devices_of, may_have_value
@@ -40,6 +41,7 @@ def transfers_without_data() -> Iterator[None]:
             wrapped("interpreters.pxla", "shard_args", _shard_args),
             wrapped(private("pjit", "layout_constraint_p"), "impl", _laid_out),
             wrapped(xla, "batched_device_put", _put_shards),
+            laid_out_by_a_program(lambda sharding, _: runs.run_at(sharding)),
             _replaced(xla, "batched_copy_array_to_devices_with_sharding", _copy_arrays),
             wrapped(xla, "reorder_shards", _reorder_shards),
             _replaced(xla, "array_result_handler", _result_handler),
