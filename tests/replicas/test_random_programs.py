@@ -73,9 +73,14 @@ clip_slope.defjvps(lambda t, _, x: t * jnp.tanh(x))
 
 def run(program, x, w):
     """Every program maps f32[SIZE] to the same type, and stays of order one."""
-    result = _run(program, x, w)
-    missing = jax.typeof(x).mat.varying - jax.typeof(result).mat.varying
-    return lax.pcast(result, tuple(sorted(missing)), to="varying")
+    if program[0] == "own_cond":  # In a branch, the cast's gradient would be a psum.
+        w = varying_like(x, w)
+    return varying_like(x, _run(program, x, w))
+
+
+def varying_like(x, value):
+    missing = jax.typeof(x).mat.varying - jax.typeof(value).mat.varying
+    return lax.pcast(value, tuple(sorted(missing)), to="varying")
 
 
 def _run(program, x, w):
