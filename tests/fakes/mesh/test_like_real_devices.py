@@ -337,6 +337,33 @@ def rejects_a_deleted_array():
 
 
 @case
+def donation_to_devices_in_another_order():
+    backwards, x, kept = grid(devices=slice(None, None, -1)), put("a") + 1, put("a")
+    moved = jax.device_put(x, NamedSharding(backwards, P(None, "a")), donate=True)
+    return moved, x.is_deleted(), put("a", mesh=backwards, value=kept), kept
+
+
+@case
+def a_whole_value_made_unreduced():
+    parts = P("b", None, unreduced={"a"})
+    with jax.set_mesh(grid(EXPLICIT, EXPLICIT)):
+        try:
+            x = jax.jit(lambda x: x, out_shardings=parts)(jax.device_put(VALUE, P("b")))
+        except ValueError as error:  # Newer releases refuse it.
+            return str(error)
+        return x, jax.reshard(x, P())
+
+
+@case
+def types_with_and_without_axes_of_size_one():
+    mesh, types = grid(EXPLICIT, EXPLICIT, devices=slice(2)), []
+    for hidden in True, False:
+        with jax._src.config.remove_size_one_mesh_axis_from_type(hidden):
+            types.append(str(jax.typeof(put("a", "b", mesh=mesh))))
+    return types
+
+
+@case
 def rejects_too_few_pieces():
     x = put("a")
     pieces = [shard.data for shard in x.addressable_shards[1:]]

@@ -67,7 +67,8 @@ class MeshArray(jax.Array):
     @property
     def aval(self) -> Aval:
         MeshArray.before_use(self)
-        return _placed(self.buffer.aval, self.label.sharding)
+        hidden = jax.config.jax_remove_size_one_mesh_axis_from_type
+        return _placed(self.buffer.aval, self.label.sharding, hidden)
 
     @property
     def format(self) -> Format:
@@ -257,7 +258,7 @@ def is_unreduced(sharding: Sharding) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _placed(aval: Aval, sharding: Sharding) -> Aval:
+def _placed(aval: Aval, sharding: Sharding, _hides_axes_of_size_one: bool) -> Aval:
     return cast(Aval, private("core", "update_aval_with_sharding")(aval, sharding))
 
 
@@ -277,8 +278,22 @@ def _data_of(shard: Shard, whole: MeshArray) -> jax.Array:
         else:
             value = whole.buffer._value
         piece = np.array(value[index])
+        if _has_no_part(shard.device, whole):
+            piece[...] = 0
         label = Label(alone, whole.committed)
         return from_host(piece, whole.weak_type, label, special_layout(whole.buffer))
+
+
+def _has_no_part(device: jax.Device, whole: MeshArray) -> bool:
+    """Where `out_shardings` made a value unreduced, the first device has all of it."""
+    sharding: Any = whole.sharding
+    if not is_unreduced(sharding):
+        return False
+    position = _coordinates(sharding.mesh)[device]
+    unspread = set(all_axes(sharding.mesh)) - set(whole.label.spread_axes)
+    return any(
+        position[i] for i, name, _ in unspread if name in sharding.spec.unreduced
+    )
 
 
 @functools.lru_cache(maxsize=4)

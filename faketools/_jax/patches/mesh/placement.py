@@ -1,7 +1,9 @@
 """Puts values on stand-in devices, and labels the buffers that programs return."""
 
 import contextlib
+import enum
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -119,7 +121,7 @@ def _device_put(
 
 
 def _reorder(
-    original: Callable[..., object], x: jax.Array, sharding: Sharding, copy: object
+    original: Callable[..., object], x: jax.Array, sharding: Sharding, copy: enum.Enum
 ) -> object:
     """The order of the devices means nothing to the one buffer."""
     if not on_stand_ins(sharding):
@@ -127,7 +129,12 @@ def _reorder(
     aval = private("dispatch", "update_dp_aval")(jax.typeof(x), sharding)
     move = private("dispatch", "_DeferredShardArg")(x, sharding, aval, True, copy)
     with jax.transfer_guard_device_to_device("allow"):  # Real devices run a program.
-        return _carry_out(move, keeps_sharding=False)
+        result = _carry_out(move, keeps_sharding=False)
+    # That program reuses a donated array if its shards keep their size.
+    before, after = (math.prod(s.shard_shape(x.shape)) for s in (x.sharding, sharding))
+    if copy.name == "DONATE_INPUT" and before == after:
+        x.delete()
+    return result
 
 
 def _carry_out(move: Transfer, *, keeps_sharding: bool) -> object:
