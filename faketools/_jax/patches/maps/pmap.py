@@ -115,25 +115,24 @@ class _Built(NamedTuple):
     jitted_f_with_shardings: Callable[..., object]
 
 
+def _build(*args: Any) -> _Built:
+    if len(args) not in (8, 10):
+        raise unsupported("pmap._cached_shard_map with its former arguments")
+    *function, in_tree, in_axes, out_leaves, out_tree, donated, request, name = args
+    pmapped, out_axes = pmapped_from(in_tree, *function), out_tree.unflatten(out_leaves)
+    call = PmapCall(request, pmapped, in_axes, out_axes, donated, name)
+    run = request.mode.build(call)
+    return _Built(run, run)
+
+
 @functools.cache
 def _cached_build() -> Callable[..., _Built]:
-    def build(
-        _: object,  # The cache holds its first argument weakly.
-        pmapped: Pmapped,
-        in_axes: tuple[int | None, ...],
-        out_axes_leaves: Sequence[int],
-        out_axes_tree: PyTreeDef,
-        donated: tuple[bool, ...],
-        request: Request,
-        axis_name: Hashable,
-    ) -> _Built:
-        out_axes = jax.tree.unflatten(out_axes_tree, out_axes_leaves)
-        run = request.mode.build(
-            PmapCall(request, pmapped, in_axes, out_axes, donated, axis_name)
-        )
-        return _Built(run, run)
-
-    cached: Callable[..., _Built] = private("util", "weakref_lru_cache")(build)
+    """Caches as JAX does, which depends on how it passes the function."""
+    if jax.__version_info__ < (0, 12, 2):
+        cache = private("linear_util", "cache")
+    else:
+        cache = private("util", "weakref_lru_cache")
+    cached: Callable[..., _Built] = cache(_build)
     return cached
 
 
@@ -153,13 +152,8 @@ def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
         mode = current_mode()
         return Request(mode, *options) if mode else real_devices(*options)
 
-    def build(*args: Any) -> object:
-        if Request not in map(type, args):
-            return real_build(*args)
-        if len(args) not in (8, 10) or type(args[-2]) is not Request:
-            raise unsupported("pmap._cached_shard_map with its former arguments")
-        pmapped = pmapped_from(args[-7], *args[:-7])
-        return fake_build(pmapped.function, pmapped, *args[-6:])
+    def build(*args: object) -> object:
+        return (fake_build if type(args[-2]) is Request else real_build)(*args)
 
     mesh_devices.cache_clear = real_devices.cache_clear  # type: ignore[attr-defined]
     with (
