@@ -23,6 +23,7 @@ SLOW = {
     "test_colocated_loader.py",
     "symptoms.md",
     "hosts.md",
+    "colocated.md",
     "test_transformer.py",
     "transformer.py",
 }

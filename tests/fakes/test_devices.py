@@ -57,6 +57,7 @@ def test_bad_counts(function, n, error):
     assert jax.device_count() == 1
 
 
+@pytest.mark.slow
 def test_repeated_use_leaks_no_threads():
     run_code("""
         import os, jax, faketools

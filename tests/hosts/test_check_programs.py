@@ -92,6 +92,7 @@ def test_all_is_well_until_an_order_differs(tmp_path):
     assert f"host 1  %0 = stablehlo.cosine %arg0 : f32[4]  {source}" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_programs", [False, True])
 def test_a_host_runs_out_of_steps(check_programs):
     def on_host():

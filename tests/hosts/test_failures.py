@@ -84,6 +84,7 @@ def test_the_coordinator_exits():
     assert error.__cause__ is None
 
 
+@pytest.mark.slow
 def test_a_host_is_killed_and_its_children_go_too(tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
 
@@ -186,6 +187,7 @@ PARENT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, it needs the GIL")
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
 def test_no_process_outlives_an_interrupted_parent(how, tmp_path):

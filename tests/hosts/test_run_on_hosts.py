@@ -225,6 +225,7 @@ def test_function_of_a_pytest_module(mode, helper, tmp_path):
     assert "1 passed" in run_python(*arguments, cwd=tmp_path, env=env).stdout
 
 
+@pytest.mark.slow
 def test_method_of_an_absltest_script(tmp_path):
     script = """
         import faketools, jax

@@ -138,6 +138,7 @@ def test_gradient_of_ragged_all_to_all(pmap, groups):
         np.testing.assert_allclose(np.ravel(got[1]), expected[operand.size :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", GROUPS)
 def test_vmap_of_ragged_all_to_all(pmap, groups):
     if groups and FAULTY_RULES:
@@ -148,6 +149,7 @@ def test_vmap_of_ragged_all_to_all(pmap, groups):
     np.testing.assert_array_equal(pmap(jax.vmap(ragged(groups)))(*args), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "value", "message"),
     [

@@ -81,6 +81,7 @@ except Exception:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

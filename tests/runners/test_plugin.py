@@ -360,6 +360,7 @@ def test_an_unrelated_project_sees_nothing_of_it(pytester):
     result.stdout.no_fnmatch_line("faketools:*")
 
 
+@pytest.mark.slow
 def test_xdist_in_random_order_with_the_suites_own_environment(pytester):
     pytester.makeconftest("import os; os.environ['JAX_ENABLE_X64'] = '1'")
     pytester.makepyfile("""

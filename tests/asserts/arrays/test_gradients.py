@@ -165,6 +165,7 @@ def test_rule_that_mistreats_its_cotangent(cotangent, failure):
     assert failure(ft.assert_numerical_grads, fn, [0.5], 1, modes=["rev"])
 
 
+@pytest.mark.slow
 def test_unrolled_descent_with_jumps():
     @jax.jit
     def fn(rate, x):

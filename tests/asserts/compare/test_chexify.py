@@ -288,6 +288,7 @@ def test_nesting_and_misuse():
         ft.chexify(finite, errors="nan")
 
 
+@pytest.mark.slow
 def test_uncollected_failure_is_reported_at_exit_even_with_dash_o():
     code = """
         import atexit

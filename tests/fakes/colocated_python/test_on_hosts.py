@@ -184,6 +184,7 @@ def test_a_dead_host_fails_this_call_and_the_next():
     assert caught.value.process_index == 1
 
 
+@pytest.mark.slow
 def test_a_call_times_out():
     with fake_colocated_python(1, hosts=1, timeout=0.5):
         wait = colocated_python(lambda: threading.Event().wait())
@@ -191,6 +192,7 @@ def test_a_call_times_out():
             wait.specialize(devices=jax.devices("cpu"))()
 
 
+@pytest.mark.slow
 def test_a_fake_that_is_never_stopped_ends_quietly_with_the_program():
     result = run_code("""
         import faketools, jax

@@ -146,6 +146,7 @@ def test_keys_and_refs_outlive_the_fake():
     np.testing.assert_array_equal(ref[...], VALUE + 1)
 
 
+@pytest.mark.slow
 def test_a_dropped_function_frees_what_it_closed_over(grid):
     constant = np.ones((8, 8), np.float32)
     alive = weakref.ref(constant)

@@ -348,6 +348,7 @@ def test_pdb_stops_in_one_replica_quits_and_continues(tmp_path):
     assert output.count("train.py(") == 2
 
 
+@pytest.mark.slow
 def test_pytest_pdb_lands_in_the_replica(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import jax, numpy as np, pytest\n"
