@@ -17,7 +17,8 @@ from jax.sharding import AxisType
 from timing import describe_machine, print_table
 
 import faketools
-from faketools._pods import names
+from faketools._hardware import names
+from faketools._pod import libtpu
 
 WIDTH, STEPS = 4096, 10
 # The pod, and the layers of the model.
@@ -49,7 +50,7 @@ def programs(devices, layers):
 
 
 def bare(name, layers):
-    devices = names.client_of(names.parse(name, 1)).devices()
+    devices = libtpu.client_for(names.parse("bench", name)).devices()
     init, step, rows = programs(devices, layers)
     weights = init.lower().compile().out_info
     x = jax.ShapeDtypeStruct((8 * len(devices), WIDTH), jnp.bfloat16, sharding=rows)

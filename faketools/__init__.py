@@ -136,6 +136,19 @@ if TYPE_CHECKING:
     from faketools._asserts.placement.shards_differ import (
         assert_shards_differ as assert_shards_differ,
     )
+    from faketools._colocated.fake import (
+        ColocatedCall as ColocatedCall,
+        ColocatedLog as ColocatedLog,
+        fake_colocated_python as fake_colocated_python,
+    )
+    from faketools._compilation_cache.fake import (
+        CompilationCache as CompilationCache,
+        fake_compilation_cache as fake_compilation_cache,
+    )
+    from faketools._devices.fake import (
+        fake_devices as fake_devices,
+        set_n_cpu_devices as set_n_cpu_devices,
+    )
     from faketools._errors import (
         CollectiveMismatchError as CollectiveMismatchError,
         ConstructorError as ConstructorError,
@@ -150,30 +163,6 @@ if TYPE_CHECKING:
         UnportableError as UnportableError,
         UnsupportedJaxError as UnsupportedJaxError,
     )
-    from faketools._fakes.colocated_python.runtime import (
-        ColocatedCall as ColocatedCall,
-        ColocatedLog as ColocatedLog,
-        fake_colocated_python as fake_colocated_python,
-    )
-    from faketools._fakes.compilation_cache import (
-        CompilationCache as CompilationCache,
-        fake_compilation_cache as fake_compilation_cache,
-    )
-    from faketools._fakes.devices import (
-        fake_devices as fake_devices,
-        set_n_cpu_devices as set_n_cpu_devices,
-    )
-    from faketools._fakes.jit import fake_jit as fake_jit
-    from faketools._fakes.layouts import fake_layouts as fake_layouts
-    from faketools._fakes.lifecycle import Fake as Fake
-    from faketools._fakes.lockstep import lockstep as lockstep
-    from faketools._fakes.mesh import fake_mesh as fake_mesh
-    from faketools._fakes.pmap import (
-        fake_pmap as fake_pmap,
-        fake_pmap_and_jit as fake_pmap_and_jit,
-    )
-    from faketools._fakes.pod import fake_pod as fake_pod
-    from faketools._fakes.precision import fake_precision as fake_precision
     from faketools._helpers.dataclass import (
         Replaceable as Replaceable,
         dataclass as dataclass,
@@ -208,7 +197,17 @@ if TYPE_CHECKING:
         Shape as Shape,
     )
     from faketools._hosts.run import run_on_hosts as run_on_hosts
-    from faketools._pods.pod import Pod as Pod, PodProgram as PodProgram
+    from faketools._jit.fake import fake_jit as fake_jit
+    from faketools._layouts.fake import fake_layouts as fake_layouts
+    from faketools._lockstep.fake import lockstep as lockstep
+    from faketools._mesh.fake import fake_mesh as fake_mesh
+    from faketools._pmap.fake import (
+        fake_pmap as fake_pmap,
+        fake_pmap_and_jit as fake_pmap_and_jit,
+    )
+    from faketools._pod.fake import fake_pod as fake_pod
+    from faketools._pod.report import Pod as Pod, PodProgram as PodProgram
+    from faketools._precision.fake import fake_precision as fake_precision
     from faketools._programs.collectives import (
         Collectives as Collectives,
         collectives_of as collectives_of,
@@ -226,6 +225,7 @@ if TYPE_CHECKING:
         all_variants as all_variants,
         variants as variants,
     )
+    from faketools._util.lifecycle import Fake as Fake
 
 
 # The oldest JAX has chex's names, `fake_devices` and the plugin, but not these.

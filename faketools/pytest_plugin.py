@@ -12,7 +12,6 @@ from collections.abc import Generator
 
 import pytest
 
-from faketools._fakes.lifecycle import Activation, Fake, running_fakes
 from faketools._replace_chex import chex_is_replaced, replace_chex
 from faketools._runners import leak_checks
 from faketools._runners.run_wide_fakes import (
@@ -23,6 +22,7 @@ from faketools._runners.run_wide_fakes import (
     dashed,
     fake_named,
 )
+from faketools._util.lifecycle import Activation, Fake, running_fakes
 
 __tracebackhide__ = True
 

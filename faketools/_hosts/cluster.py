@@ -13,10 +13,10 @@ from typing import Any
 
 from faketools._errors import HostError
 from faketools._hosts import failures, launch_checks, protocol, worker
+from faketools._hosts.distributed import LOOPBACK, carried_settings
 from faketools._hosts.imports import current_imports
 from faketools._hosts.pickling import Codec
 from faketools._hosts.process import Host
-from faketools._jax.patches.hosts.distributed import LOOPBACK, carried_settings
 
 # Each host is a process with JAX loaded.
 MAX_HOSTS = 64

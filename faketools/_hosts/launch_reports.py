@@ -13,9 +13,9 @@ from typing import Protocol, cast
 import jax
 
 from faketools._hosts import worker
+from faketools._hosts.launches import Executable, Start, starts_replaced
 from faketools._hosts.program_text import described
 from faketools._hosts.protocol import Launch, Program, Stalled
-from faketools._jax.patches.hosts.launches import Executable, Start, starts_replaced
 from faketools._util.frames import user_frame
 
 _STALL_SECONDS = 2.0

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 
 from faketools._hosts import protocol, worker
+from faketools._hosts.distributed import host_environment
 from faketools._hosts.imports import search_path
-from faketools._jax.patches.hosts.distributed import host_environment
 
 _PROGRAM = f"""\
 import sys

@@ -5,8 +5,8 @@ import os
 import re
 
 from faketools._asserts.placement.sharding_text import sharding_text
+from faketools._hosts.launches import Executable
 from faketools._hosts.protocol import Program
-from faketools._jax.patches.hosts.launches import Executable
 from faketools._util.text import describe
 
 _MAX_LINE = 2000

@@ -74,7 +74,7 @@ def _write_whole_native_lines() -> None:
 
 def join(port: int, index: int, hosts: int, n_devices: int) -> None:
     """The first call that each host makes."""
-    from faketools._jax.patches.hosts.distributed import LOOPBACK, join_cluster
+    from faketools._hosts.distributed import LOOPBACK, join_cluster
 
     # After a refused connection, gRPC waits a whole second to try again.
     while index:
@@ -88,8 +88,8 @@ def join(port: int, index: int, hosts: int, n_devices: int) -> None:
 def _serve(pipes: protocol.Pipes) -> None:
     import jax
 
+    from faketools._hosts.distributed import take_on_settings
     from faketools._hosts.pickling import Codec
-    from faketools._jax.patches.hosts.distributed import take_on_settings
 
     codec, finder = Codec(on_host=True), Finder()
     sys.meta_path.insert(0, finder)
@@ -124,7 +124,7 @@ def _requests(pipe: int) -> Iterator[protocol.Request]:
 def _call(pickled: bytes, codec: "Codec") -> bytes:
     import jax
 
-    from faketools._jax.patches.hosts.distributed import (
+    from faketools._hosts.distributed import (
         carried_settings,
         take_on_settings,
     )

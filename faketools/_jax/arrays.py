@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from faketools._jax.private import member, private
+from faketools._jax.lookup import member
+from faketools._jax.names import private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.tracers import concrete_array_type
 from faketools._util.prng_keys import is_key
@@ -25,12 +26,12 @@ def from_host(
     With no sharding, the only piece becomes uncommitted, on the default device.
     """
     aval = jax.core.ShapedArray(shape, pieces[0].dtype, weak_type)
-    put: Callable[..., jax.Array] = private("interpreters.pxla", "batched_device_put")
+    put: Callable[..., jax.Array] = private.batched_device_put
     if sharding is None:
-        device = private("interpreters.pxla", "get_default_device")()
+        device = private.get_default_device()
         alone = single_device_sharding(device)
         return put(aval, alone, pieces, [device], committed=False)
-    aval = private("core", "update_aval_with_sharding")(aval, sharding)
+    aval = private.update_aval_with_sharding(aval, sharding)
     return put(aval, sharding, pieces, list(sharding.mesh.devices.flat))
 
 
@@ -54,7 +55,7 @@ def is_split_in_order(array: jax.Array, axis: int, count: int) -> bool:
     spec = jax.P(*[None] * axis, "devices")
     wanted = jax.NamedSharding(jax.sharding.AbstractMesh((count,), ("devices",)), spec)
     both = (each._to_xla_hlo_sharding(array.ndim) for each in (wanted, array.sharding))
-    return bool(private("op_shardings", "are_hlo_shardings_equal")(*both))
+    return bool(private.are_hlo_shardings_equal(*both))
 
 
 def as_keys(data: jax.Array, dtype: object) -> jax.Array:

@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 OPTION = "jax_xla_profile_version"
 
 
 def _setting() -> Any:
-    return private("config", OPTION)
+    return private.xla_profile_version
 
 
 def current_mark() -> int:

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import cast
 
 from faketools._jax.config import global_setting
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 OPTION = "jax_pgle_profiling_runs"
 
@@ -46,7 +46,7 @@ class Scope:
     def opened_in_this_thread(self) -> AbstractContextManager[object]:
         with _lock:
             value = _value_for(*_open, self)
-        option = private("config", "config_states")[OPTION]
+        option = private.config_states[OPTION]
         return cast(AbstractContextManager[object], option(value))
 
     def empty(self) -> None:

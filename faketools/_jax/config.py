@@ -7,7 +7,7 @@ from typing import Protocol
 
 import jax
 
-from faketools._jax.private import private, private_module
+from faketools._jax.names import private
 
 
 class _Setting(Protocol):
@@ -20,7 +20,7 @@ class _Setting(Protocol):
 def global_setting(name: str, value: object) -> Iterator[None]:
     """Sets an option for every thread that has not overridden it."""
     # `jax.config` would report this thread's override, not the value to restore.
-    before = private("config", "config_states")[name].get_global()
+    before = private.config_states[name].get_global()
     jax.config.update(name, value)
     try:
         yield
@@ -30,27 +30,27 @@ def global_setting(name: str, value: object) -> Iterator[None]:
 
 def upgrade_off(name: str) -> contextlib.AbstractContextManager[object]:
     """Turns a flag off in this thread, if this JAX has it."""
-    flag = private("config", "config_states").get(name)
+    flag = private.config_states.get(name)
     return contextlib.nullcontext() if flag is None else flag(False)
 
 
 @functools.cache
 def _unnamed_settings() -> list[_Setting]:
     """The per-thread settings that are not options, such as the mesh."""
-    setting, option = private("config", "config_ext").Config, private("config", "State")
+    setting, option = private.config_ext.Config, private.Option
     found = [
         value
-        for module in ("config", "mesh", "layout")
-        for value in vars(private_module(module)).values()
+        for module in (private.config, private.mesh, private.layout)
+        for value in vars(module).values()
         if isinstance(value, setting) and not isinstance(value, option)
     ]
-    return [*found, private("core", "axis_env_state")]
+    return [*found, private.axis_env_state]
 
 
 def settings_of_this_thread() -> Callable[[], None]:
     """Returns a function that gives another thread the overrides that this one has."""
-    unset = private("config", "config_ext").unset
-    settings = *private("config", "config_states").values(), *_unnamed_settings()
+    unset = private.config_ext.unset
+    settings = *private.config_states.values(), *_unnamed_settings()
     own = [(s, value) for s in settings if (value := s.get_local()) is not unset]
 
     def adopt() -> None:

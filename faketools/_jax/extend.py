@@ -6,12 +6,12 @@ had compiled would be compiled again, and trace and compilation counts would be 
 
 from typing import TYPE_CHECKING
 
-from faketools._jax.private import private_module
+from faketools._jax.names import private
 
 if TYPE_CHECKING:
     from jax.extend import core, source_info_util
 else:
-    core = private_module("core")
-    source_info_util = private_module("source_info_util")
+    core = private.core
+    source_info_util = private.source_info_util
 
 __all__ = ["core", "source_info_util"]

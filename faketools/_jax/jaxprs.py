@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from faketools._jax.extend import core, source_info_util
-from faketools._jax.private import private, private_module
+from faketools._jax.names import private
 from faketools._jax.types import (
     Aval,
     Equation,
@@ -36,10 +36,6 @@ class TypedTracer(jax.core.Tracer):  # type: ignore[type-arg]
         self.aval = aval
 
 
-def _partial_eval(name: str) -> Any:
-    return private("interpreters.partial_eval", name)
-
-
 def _closed_type() -> type[Jaxpr]:
     return getattr(core, "ClosedJaxpr", core.Jaxpr)
 
@@ -57,14 +53,14 @@ def trace(
 
     `like` is the function that error messages should name.
     """
-    linear_util = private("linear_util", "wrap_init")
-    debug_info = private("core", "DebugInfo")(
-        "pmap", private("api_util", "fun_sourceinfo")(like or function), None, None
+    linear_util = private.wrap_init
+    debug_info = private.DebugInfo(
+        "pmap", private.fun_sourceinfo(like or function), None, None
     )
-    jaxpr, _, captured = _partial_eval("trace_to_jaxpr_dynamic")(
+    jaxpr, _, captured = private.trace_to_jaxpr_dynamic(
         linear_util(function, debug_info=debug_info), list(avals)
     )
-    return closed(_partial_eval("convert_constvars_jaxpr")(jaxpr)), list(captured)
+    return closed(private.convert_constvars_jaxpr(jaxpr)), list(captured)
 
 
 def evaluate(jaxpr: Jaxpr, *args: object) -> list[jax.Array]:
@@ -166,7 +162,7 @@ def context_of(equation: Equation) -> Iterator[None]:
 def source_line(source_info: SourceInfo | None = None) -> str:
     """Returns "file:line in function" for an equation's source, or for the caller."""
     traceback = (source_info or source_info_util.current()).traceback
-    frame = private("source_info_util", "user_frame")(traceback)
+    frame = private.user_frame(traceback)
     if frame is None:
         return "an unknown line"
     return f"{frame.file_name}:{frame.start_line} in {frame.function_name}"
@@ -174,19 +170,19 @@ def source_line(source_info: SourceInfo | None = None) -> str:
 
 def effects_outside(jaxpr: Jaxpr, names: Iterable[Hashable]) -> set[object]:
     """Returns the effects that show outside a map of `jaxpr` over the named axes."""
-    effects = private("core", "filter_named_axis_effects")(jaxpr.effects, list(names))
+    effects = private.filter_named_axis_effects(jaxpr.effects, list(names))
     return {effect for effect in effects if not _is_internal(effect)}
 
 
 def has_side_effects(effects: Iterable[object]) -> bool:
-    named_axis = private("core", "NamedAxisEffect")
+    named_axis = private.NamedAxisEffect
     return any(not isinstance(effect, named_axis) for effect in effects)
 
 
 def single_device_effects(effects: Iterable[object]) -> list[object]:
     """Returns the effects that JAX refuses in a program for several devices."""
-    ordered = private("effects", "ordered_effects").filter_in(effects)
-    return list(private("effects", "shardable_ordered_effects").filter_not_in(ordered))
+    ordered = private.ordered_effects.filter_in(effects)
+    return list(private.shardable_ordered_effects.filter_not_in(ordered))
 
 
 def is_ref(aval: object) -> bool:
@@ -194,18 +190,18 @@ def is_ref(aval: object) -> bool:
 
 
 def is_token(aval: object) -> bool:
-    return isinstance(aval, private("core", "AbstractToken"))
+    return isinstance(aval, private.AbstractToken)
 
 
 def folds_constants(args: Sequence[object]) -> bool:
     """Whether `jax.ensure_compile_time_eval` asks to compute on `args` at once."""
-    return bool(private("config", "eager_constant_folding").value) and not any(
+    return bool(private.eager_constant_folding.value) and not any(
         isinstance(arg, jax.core.Tracer) for arg in args
     )
 
 
 def _is_internal(effect: object) -> bool:
-    return isinstance(effect, private("core", "InternalMutableArrayEffect"))
+    return isinstance(effect, private.InternalMutableArrayEffect)
 
 
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:
@@ -220,7 +216,7 @@ def without_refs(jaxpr: Jaxpr) -> Jaxpr:
 
 def discharged(jaxpr: Jaxpr) -> Jaxpr:
     """Takes values for references, and returns their last values after the outputs."""
-    discharge = private("state.discharge", "discharge_state")
+    discharge = private.discharge_state
     if "consts" in inspect.signature(discharge).parameters:  # JAX 0.9
         return _closed_type()(*discharge(jaxpr.jaxpr, jaxpr.consts))
     return closed(discharge(jaxpr))
@@ -230,15 +226,14 @@ def with_constants_first(jaxpr: Jaxpr) -> Jaxpr:
     """Returns a jaxpr that takes `jaxpr.consts` before its other inputs."""
     if not jaxpr.consts:
         return jaxpr
-    return closed(_partial_eval("convert_constvars_jaxpr")(jaxpr.jaxpr))
+    return closed(private.convert_constvars_jaxpr(jaxpr.jaxpr))
 
 
 def expanded(jaxpr: Jaxpr) -> Jaxpr:
     """Replaces high-level primitives by what they stand for."""
     if not jaxpr.is_high:
         return jaxpr
-    newer = hasattr(private_module("interpreters.partial_eval"), "lower_jaxpr2")
-    expand = _partial_eval("lower_jaxpr2" if newer else "lower_jaxpr")
+    expand = private.expand_jaxpr
     return without_refs(expand(jaxpr))
 
 
@@ -253,20 +248,20 @@ def pruned(
 ) -> tuple[Jaxpr, list[bool]]:
     """Keeps only what the `used` outputs need, and says which inputs remain."""
     count = len(jaxpr.consts)
-    result, kept = _partial_eval("dce_jaxpr")(
+    result, kept = private.dce_jaxpr(
         with_constants_first(jaxpr).jaxpr,
         list(used),
         instantiate=[True] * count + [keep_inputs] * len(jaxpr.in_avals),
     )
     if count:
-        result = _partial_eval("convert_invars_to_constvars")(result, count)
+        result = private.convert_invars_to_constvars(result, count)
         return _closed_type()(result, jaxpr.consts), kept[count:]
     return closed(result), kept
 
 
 def jvp(jaxpr: Jaxpr, has_tangent: Flags) -> tuple[Jaxpr, list[bool]]:
     """Returns (primals, tangents -> primals, tangents), and which outputs have one."""
-    result, out = private("interpreters.ad", "jvp_jaxpr")(jaxpr, has_tangent, False)
+    result, out = private.jvp_jaxpr(jaxpr, has_tangent, False)
     return result, list(out)
 
 
@@ -276,9 +271,9 @@ def split(jaxpr: Jaxpr, late: Flags, force: Flags) -> tuple[Jaxpr, Jaxpr, list[b
     Returns (early inputs -> early outputs, residuals), (residuals, late inputs ->
     late outputs), and which outputs are late.
     """
-    early_part, late_part, late_outputs, _ = _partial_eval(
-        "partial_eval_jaxpr_nounits"
-    )(jaxpr, list(late), list(force))
+    early_part, late_part, late_outputs, _ = private.partial_eval_jaxpr_nounits(
+        jaxpr, list(late), list(force)
+    )
     return early_part, late_part, list(late_outputs)
 
 
@@ -286,13 +281,13 @@ def transpose(
     jaxpr: Jaxpr, args: Sequence[object], cotangents: Sequence[object]
 ) -> list[jax.Array]:
     """Returns a cotangent for each input; the linear ones are `UndefinedPrimal`s."""
-    backward_pass = private("interpreters.ad", "backward_pass")
+    backward_pass = private.backward_pass
     return list(backward_pass(jaxpr.jaxpr, False, jaxpr.consts, [*args], [*cotangents]))
 
 
 def batch(jaxpr: Jaxpr, axis: object, batched: Flags) -> tuple[Jaxpr, list[bool]]:
     """Maps over the leading dimension, and says which outputs have gained one."""
-    batch_jaxpr = private("interpreters.batching", "batch_jaxpr")
+    batch_jaxpr = private.batch_jaxpr
     result, out = batch_jaxpr(jaxpr, axis, batched, False)
     return result, list(out)
 
@@ -308,6 +303,6 @@ def forget_output_types(functions: Iterable[object]) -> None:
 def keep_one_output_type(functions: Sequence[object]) -> None:
     """JAX expects either the function or its rule to have run, but not both."""
     for store in getattr(functions[1], "stores", ()):
-        with contextlib.suppress(private("linear_util", "StoreException")):
+        with contextlib.suppress(private.StoreException):
             if store is not None and store.val:
                 forget_output_types(functions[:1])

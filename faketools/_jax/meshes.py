@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
 from faketools._jax.arrays import uncommitted_copy
-from faketools._jax.private import private, private_module
+from faketools._jax.names import private
 from faketools._jax.tracing import outside_traces
 from faketools._jax.types import Aval, Equation
 
@@ -51,25 +51,24 @@ def manual_region(mesh: AbstractMesh, *, check_vma: bool = False) -> Iterator[No
     """The context in which JAX runs the body of a map over `mesh`'s manual axes."""
     sizes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
     with (
-        private("core", "extend_axis_env_nd")(sizes),
+        private.extend_axis_env_nd(sizes),
         # A transformation may get here under a mesh of another size, which JAX refuses.
-        jax.sharding.use_abstract_mesh(private("mesh", "empty_abstract_mesh")),
+        jax.sharding.use_abstract_mesh(private.empty_abstract_mesh),
         jax.sharding.use_abstract_mesh(mesh),
-        private("config", "_check_vma")(check_vma),
+        private.check_vma(check_vma),
     ):
         yield
 
 
 @functools.cache
 def _no_mesh_settings() -> list[tuple[Any, Any]]:
-    owner = "mesh" if hasattr(private_module("mesh"), "device_context") else "config"
     return [
         (
-            private(owner, "abstract_mesh_context_manager"),
-            private("mesh", "empty_abstract_mesh"),
+            private.abstract_mesh_setting,
+            private.empty_abstract_mesh,
         ),
-        (private(owner, "device_context"), private("mesh", "empty_concrete_mesh")),
-        (private("config", "_check_vma"), False),
+        (private.concrete_mesh_setting, private.empty_concrete_mesh),
+        (private.check_vma, False),
     ]
 
 
@@ -93,7 +92,7 @@ class Outside:
     """The trace and the named axes around a map, as they are when this is made."""
 
     def __init__(self) -> None:
-        self._context = private("core", "trace_ctx")
+        self._context = private.trace_ctx
         self.trace, self._axes = self._context.trace, self._context.axis_env
 
     def call(
@@ -137,7 +136,7 @@ def constant_without_mesh(value: jax.Array) -> jax.Array:
     if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.empty:
         return value
     if isinstance(value, np.ndarray):
-        return private("literals", "TypedNdArray")(value, retyped(aval, aval.shape))
+        return private.TypedNdArray(value, retyped(aval, aval.shape))
     if isinstance(value, jax.core.Tracer):
         return value
     with outside_traces(), no_mesh():
@@ -185,12 +184,12 @@ def sharding_in_type(aval: object) -> jax.NamedSharding | None:
 
 def placed(aval: Aval, sharding: jax.NamedSharding) -> jax.core.ShapedArray:
     """Returns the type of a value of type `aval` that is put on `sharding`."""
-    return of_array(private("core", "update_aval_with_sharding")(aval, sharding))
+    return of_array(private.update_aval_with_sharding(aval, sharding))
 
 
 def with_devices(sharding: jax.NamedSharding) -> jax.NamedSharding:
     """Returns a type's sharding on the mesh that is set, or on the first devices."""
-    abstract, mesh = sharding.mesh, private("mesh", "get_concrete_mesh")()
+    abstract, mesh = sharding.mesh, private.get_concrete_mesh()
     if mesh.abstract_mesh != abstract:
         mesh = jax.make_mesh(
             abstract.axis_sizes, abstract.axis_names, abstract.axis_types

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 from jax.sharding import NamedSharding
 
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._util.prng_keys import is_key
 
 
@@ -54,6 +54,6 @@ def assembled(
 
 
 def as_weak(array: jax.Array) -> jax.Array:
-    convert = private("lax.lax", "_convert_element_type")
+    convert = private.convert_element_type
     result: jax.Array = convert(array, array.dtype, weak_type=True)
     return result

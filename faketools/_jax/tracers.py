@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._jax.tracing import with_ancestors
 
 
@@ -23,7 +23,7 @@ Axes = tuple[int | Level, ...]
 
 @functools.cache
 def concrete_array_type() -> type:
-    return cast(type, private("lib", "xla_client").ArrayImpl)
+    return cast(type, private.ArrayImpl)
 
 
 def peel(value: Any) -> tuple[Any, Axes]:
@@ -35,9 +35,7 @@ def peel(value: Any) -> tuple[Any, Axes]:
     while isinstance(value, jax.core.Tracer):
         tracer: Any = value
         replicas = getattr(type(tracer), "holds_replicas", False)
-        if replicas or isinstance(
-            tracer, private("interpreters.batching", "BatchTracer")
-        ):
+        if replicas or isinstance(tracer, private.BatchTracer):
             if tracer.batch_dim is not None:
                 trace = tracer._trace
                 identity = id(getattr(trace, "tag", trace))
@@ -52,8 +50,7 @@ def peel(value: Any) -> tuple[Any, Axes]:
 
 
 def _derivative_tracers() -> tuple[type, type]:
-    module = "interpreters.ad"
-    return private(module, "JVPTracer"), private(module, "LinearizeTracer")
+    return private.JVPTracer, private.LinearizeTracer
 
 
 def is_transformed(fn: object) -> bool:

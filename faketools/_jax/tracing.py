@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,9 +14,9 @@ import numpy as np
 
 from faketools._errors import UnsupportedJaxError
 from faketools._jax.extend import core
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._jax.types import Aval, Primitive, Trace
-from faketools._util.frames import package_of
+from faketools._util.frames import PACKAGE_FOLDER, package_of
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Value = TypeVar("_Value")
@@ -50,18 +49,18 @@ def outside_traces() -> AbstractContextManager[object]:
 
 def mapped_axes() -> list[Hashable]:
     """Returns the names of the enclosing pmap, shard_map and named vmap axes."""
-    return list(private("core", "get_axis_env")().axis_sizes)
+    return list(private.get_axis_env().axis_sizes)
 
 
 def is_staging() -> bool:
     """Whether a jaxpr is being built, as under `jit`, so that values are unknown."""
-    staging = private("interpreters.partial_eval", "DynamicJaxprTrace")
+    staging = private.DynamicJaxprTrace
     return any(isinstance(trace, staging) for trace in with_ancestors(current_trace()))
 
 
 def is_batching_over_mesh() -> bool:
     """Whether a `vmap` is active whose axis is sharded, so that it needs the mesh."""
-    batching = private("interpreters.batching", "BatchTrace")
+    batching = private.BatchTrace
     return any(
         isinstance(trace, batching)
         and (trace.axis_data.spmd_name or trace.axis_data._ema)
@@ -72,8 +71,8 @@ def is_batching_over_mesh() -> bool:
 def is_differentiating(trace: Trace) -> bool:
     """Whether anything but `vmap` may be transforming what `trace` is given."""
     harmless = (
-        private("core", "EvalTrace"),
-        private("interpreters.batching", "BatchTrace"),
+        private.EvalTrace,
+        private.BatchTrace,
     )
     return not all(isinstance(each, harmless) for each in with_ancestors(trace))
 
@@ -89,16 +88,15 @@ def differentiation(trace: Trace) -> Differentiation | None:
     if any(isinstance(each, _partial_evaluation()) for each in traces):
         return None
     for each in traces:
-        if isinstance(each, private("interpreters.ad", "JVPTrace")):
+        if isinstance(each, private.JVPTrace):
             return Differentiation.FORWARD
-        if isinstance(each, private("interpreters.ad", "LinearizeTrace")):
+        if isinstance(each, private.LinearizeTrace):
             return Differentiation.REVERSE if each.is_vjp else None
     return None
 
 
 def _partial_evaluation() -> tuple[type, type]:
-    module = "interpreters.partial_eval"
-    return private(module, "JaxprTrace"), private(module, "DynamicJaxprTrace")
+    return private.JaxprTrace, private.DynamicJaxprTrace
 
 
 def is_high_level(
@@ -140,19 +138,19 @@ def literal_without_mesh(value: _Value) -> _Value:
     aval = getattr(value, "aval", None)
     if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.empty:
         return value
-    typed = private("literals", "TypedNdArray")
+    typed = private.TypedNdArray
     return cast(_Value, typed(np.asarray(value, aval.dtype), _without_mesh(aval)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _without_mesh(aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
-    mesh = private("mesh", "empty_abstract_mesh")
-    with private("mesh", "use_abstract_mesh")(mesh):
+    mesh = private.empty_abstract_mesh
+    with private.use_abstract_mesh(mesh):
         return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
 
 def is_batched(value: object) -> bool:
-    tracer = private("interpreters.batching", "BatchTracer")
+    tracer = private.BatchTracer
     value = without_derivatives(value)
     return isinstance(value, tracer) and value.batch_dim is not None
 
@@ -170,22 +168,22 @@ def value_is_asked_for_a_shortcut() -> bool:
 def cached_per_settings(function: _Function) -> _Function:
     """A bounded cache that, like `jit`'s, is also keyed on JAX's settings."""
     try:
-        cached = private("util", "cache")(max_size=1024)(function)
+        cached = private.cache_per_settings(max_size=1024)(function)
     except UnsupportedJaxError:  # This runs on import, and only a call should raise.
-        cached = lambda *_, **__: private("util", "cache")
+        cached = lambda *_, **__: private.cache_per_settings
     return cast(_Function, cached)
 
 
-def hide_frames_under(package_file: str) -> None:
-    """Makes JAX treat a package as its own, in tracebacks and source lines."""
-    folder = os.path.dirname(package_file)
-    for module in "traceback_util", "source_info_util":
-        with contextlib.suppress(UnsupportedJaxError):  # Only messages would suffer.
-            private(module, "register_exclusion")(folder)
+@functools.cache
+def hide_our_frames() -> None:
+    """Makes JAX treat faketools as part of itself, in tracebacks and source lines."""
+    with contextlib.suppress(UnsupportedJaxError):  # Only messages would suffer.
+        private.exclude_from_tracebacks(PACKAGE_FOLDER)
+        private.exclude_from_sources(PACKAGE_FOLDER)
 
 
 def is_user_file(path: str) -> bool:
-    return bool(private("source_info_util", "is_user_filename")(path))
+    return bool(private.is_user_filename(path))
 
 
 def end_traceback_in_user_code(error: BaseException) -> None:

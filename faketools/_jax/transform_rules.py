@@ -14,7 +14,7 @@ import jax
 from faketools._jax import jaxprs
 from faketools._jax.extend import core
 from faketools._jax.jaxprs import Flags
-from faketools._jax.private import private, private_module
+from faketools._jax.names import private
 from faketools._jax.types import Equation, Jaxpr, Primitive
 
 Arrays = Sequence[jax.Array]
@@ -22,7 +22,7 @@ Arrays = Sequence[jax.Array]
 
 def def_key_reuse_rule(primitive: Primitive, inner: Callable[..., Jaxpr]) -> None:
     """Tells `jax.debug_key_reuse` that a primitive uses keys as `inner(**params)`."""
-    checker = private_module("jax.experimental.key_reuse._core")
+    checker = private.key_reuse
     checker.key_reuse_signatures[primitive] = checker.DynamicKeyReuseSignature(
         lambda equation: checker.jaxpr_type_signature(inner(**equation.params).jaxpr)
     )
@@ -36,7 +36,7 @@ def def_checkify_rule(
     It returns the flat results and their tree, where `add_checks(jaxpr)` gives the
     jaxpr that takes and returns the error's leaves first, and that tree.
     """
-    error_type = private("checkify", "Error")
+    error_type = private.CheckifyError
 
     def checked(*args: object, **params: object) -> object:
         # Some versions pass a context before the error.
@@ -46,14 +46,14 @@ def def_checkify_rule(
 
         def add_checks(jaxpr: Jaxpr) -> tuple[Jaxpr, jax.tree_util.PyTreeDef]:
             avals = [*map(jax.typeof, leaves), *jaxpr.in_avals]
-            convert = private("checkify", "jaxpr_to_checkify_jaxpr")
+            convert = private.jaxpr_to_checkify_jaxpr
             result, out_tree, _ = convert(*context, jaxpr, enabled, tree, *avals)
             return result, out_tree
 
         results, out_tree = rule(add_checks, leaves, *operands, **params)
         return jax.tree.unflatten(out_tree, results)
 
-    private("checkify", "error_checks")[primitive] = checked
+    private.checkify_rules[primitive] = checked
 
 
 class Halves(NamedTuple):
@@ -76,7 +76,7 @@ def def_linearize_rule(
     `linearize(jaxpr)` gives its `Halves`. The rule returns the results, which of them
     have a tangent, the residuals, and `(residuals, tangents) -> tangents`.
     """
-    ad = private_module("interpreters.ad")
+    ad = private.ad
     # Newer versions have a second kind of residual, which is passed last.
     structured = "structured_residuals" in inspect.get_annotations(ad.LinearizeTrace)
 
@@ -89,7 +89,7 @@ def def_linearize_rule(
             )
             tangents = range(len(residuals), len(residuals) + sum(has_tangent))
             first = [i not in tangents for i in range(len(linear.in_avals))]
-            move = private("interpreters.partial_eval", "move_binders_to_front")
+            move = private.move_binders_to_front
             return Halves(forward, move(linear, first), list(gets_tangent))
 
         *known, push = rule(linearize, has_tangent, *primals, **params)
@@ -97,7 +97,7 @@ def def_linearize_rule(
             return *known, None, lambda saved, _, *tangents: push(saved, tangents)
         return *known, lambda saved, *tangents: push(saved, tangents)
 
-    private("interpreters.ad", "primitive_linearizations")[primitive] = linearized
+    private.primitive_linearizations[primitive] = linearized
 
 
 def _rebuilt(
@@ -124,7 +124,7 @@ def def_dce_rule(
 
     def pruned(used: Flags, *args: Equation) -> tuple[list[bool], Equation | None]:
         equation = args[-1]  # Some versions first say which references are live.
-        has_effects = private("interpreters.partial_eval", "has_effects")
+        has_effects = private.has_effects
         if not any(used) and not has_effects(equation):
             return [False] * len(equation.invars), None
         needed, params = rule(used, **equation.params)
@@ -132,7 +132,7 @@ def def_dce_rule(
         outputs = compress(equation.outvars, used)
         return needed, _rebuilt(equation, inputs, outputs, params)
 
-    private("interpreters.partial_eval", "dce_rules")[primitive] = pruned
+    private.dce_rules[primitive] = pruned
 
 
 def def_checkpoint_rule(
@@ -144,7 +144,7 @@ def def_checkpoint_rule(
     `split(jaxpr)` gives its `Halves`, and which outputs the early half has. The rule
     returns the parameters for each half. The late half takes all the inputs.
     """
-    partial_eval = private_module("interpreters.partial_eval")
+    partial_eval = private.partial_eval
 
     def split_equation(
         policy: object, unknown_in: Flags, late_in: Flags, equation: Equation
@@ -181,7 +181,7 @@ def def_checkpoint_rule(
             saved + residuals,
         )
 
-    rules = private("interpreters.partial_eval", "partial_eval_jaxpr_custom_rules")
+    rules = private.partial_eval_jaxpr_custom_rules
     rules[primitive] = split_equation
 
 
@@ -194,7 +194,7 @@ def def_remat_rule(
     `split(jaxpr)` gives its `Halves`. The rule returns the results, the residuals,
     and `(residuals, args) -> results`. A JAX whose shard_map lacks this gets no rule.
     """
-    remat = private_module("interpreters.remat")
+    remat = private.remat
 
     def saved(trace: object, *args: jax.Array, **params: object) -> tuple[object, ...]:
         def split(jaxpr: Jaxpr) -> Halves:

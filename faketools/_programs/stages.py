@@ -7,7 +7,7 @@ from types import MemberDescriptorType
 from jax.stages import Compiled, Lowered, Traced
 
 from faketools._jax.compiled import executables, fake_programs
-from faketools._jax.patches.tiles import shows_tiles_to_cpu
+from faketools._jax.hooks.tiles import shows_tiles_to_cpu
 from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._programs import hlo
 from faketools._util.text import brief

@@ -11,8 +11,6 @@ Each gives what real devices give, or raises. None predicts speed, memory or the
 in which floats are added, and none spans processes.
 """
 
-from faketools import _jax
-from faketools._jax.tracing import hide_frames_under
+from faketools._jax.tracing import hide_our_frames
 
-hide_frames_under(__file__)
-hide_frames_under(_jax.__file__)
+hide_our_frames()

@@ -16,7 +16,7 @@ from jax import lax
 
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import core, source_info_util
-from faketools._jax.patches.maps.pmap import PmapCall
+from faketools._jax.hooks.pmap import PmapCall
 from faketools._jax.types import Aval, Jaxpr, Primitive
 from faketools._replicas.core import collectives, point_to_point, primitives
 from faketools._replicas.core.body_trace import BodyTrace, WrappedFun

@@ -5,9 +5,9 @@ It acts only on the parts of faketools that are loaded, and so never imports JAX
 
 from collections.abc import Collection
 
-from faketools._fakes.lifecycle import Activation, running_fakes
 from faketools._runners.run_wide_fakes import OF_A_WHOLE_RUN
 from faketools._util import between_tests
+from faketools._util.lifecycle import Activation, running_fakes
 
 
 def reset_trace_counters() -> None:

@@ -23,9 +23,9 @@ from faketools._asserts.compare.rules import (
 )
 from faketools._asserts.placement.readable import why_unreadable
 from faketools._asserts.placement.sharding_text import axis_names
-from faketools._fakes.mesh import fake_mesh
 from faketools._jax.tracing import is_staging
 from faketools._jax.unknowns import Aspect
+from faketools._mesh.fake import fake_mesh
 from faketools._util.arguments import MAX_MESH_DEVICES
 from faketools._util.text import brief, describe, table
 

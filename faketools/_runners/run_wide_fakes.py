@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import faketools
-from faketools._fakes.lifecycle import Fake
 from faketools._runners.after_jax_import import AfterJaxImport
 from faketools._util.arguments import MAX_DEVICES, MAX_MESH_DEVICES, checked_count
+from faketools._util.lifecycle import Fake
 
 
 class Option(NamedTuple):

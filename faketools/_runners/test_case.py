@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from absl.testing import parameterized
 
-from faketools._fakes.lifecycle import running_fakes
 from faketools._runners import leak_checks
+from faketools._util.lifecycle import running_fakes
 
 
 def _no_variant(*args: object, **kwargs: object) -> NoReturn:

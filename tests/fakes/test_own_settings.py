@@ -11,7 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from support import run_code
 
 import faketools
-from faketools._fakes.lifecycle import running_fakes
+from faketools._util.lifecycle import running_fakes
 
 
 @pytest.mark.parametrize("by_name", [True, False])

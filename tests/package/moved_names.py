@@ -7,41 +7,28 @@ Run as a script, it hides each name in turn, in a fork of a fresh process.
 import contextlib
 import json
 import os
-import sys
 import traceback
-import types
 
 import jax
 import numpy as np
 
 import faketools as ft
+from faketools._jax.lookup import Name, unsupported
 
 X = np.ones(2, "f")
-# The functions through which faketools reads and patches private names.
-LOOKUPS = {"private", "member", "patched"}
 hidden, asked = set(), set()
 
 
-class Watched(types.ModuleType):
-    def __getattribute__(self, name):
-        caller = sys._getframe(1)
-        ours = caller.f_globals.get("__name__", "").startswith("faketools._jax")
-        if not (ours and caller.f_code.co_name in LOOKUPS):
-            return super().__getattribute__(name)
-        contents = super().__getattribute__("__dict__")
-        wanted = f"{contents['__name__']}.{caller.f_locals['name']}"
-        asked.add(wanted)
-        if wanted not in hidden and "all" not in hidden:
-            return super().__getattribute__(name)
-        if name == "__dict__":
-            return {}
-        raise AttributeError(name)
-
-
 def watch_jax():
-    for name, module in list(sys.modules.items()):
-        if name.startswith("jax._src.") and type(module) is types.ModuleType:
-            module.__class__ = Watched
+    find = Name.place.func
+
+    def place(name):
+        asked.add(str(name))
+        if str(name) in hidden or "all" in hidden:
+            raise unsupported(str(name))
+        return find(name)
+
+    Name.place = property(place)
 
 
 def total():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import faketools
-from faketools._fakes import devices
+from faketools._devices import fake as devices
 
 OWN = {
     name: value

@@ -7,13 +7,13 @@ import pytest
 from support import run_code, run_python
 
 import faketools
-from faketools._jax import private
+from faketools._jax.names import Names
 
 HERE = Path(__file__).parent
 
 
 def test_the_error_says_what_is_missing_and_what_to_install(monkeypatch):
-    monkeypatch.delattr(private.private_module("pmap"), "_cached_shard_map")
+    monkeypatch.delattr(*Names.pmap_build.place)
     message = r"_cached_shard_map, which .* tested with JAX 0\.10\.2"
     with pytest.raises(faketools.UnsupportedJaxError, match=message):
         faketools.fake_pmap().start()
@@ -25,6 +25,7 @@ def test_every_export_loads_with_no_private_name_at_all():
     code = """
         import faketools, moved_names
         moved_names.watch_jax()
+        import faketools._jax.extend  # Its modules hold what `jax.extend` exports.
         moved_names.hidden.add("all")
         for name in faketools.__all__:
             getattr(faketools, name)

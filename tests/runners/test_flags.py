@@ -9,7 +9,7 @@ from absl.testing import flagsaver
 from support import run_python
 
 import faketools
-from faketools._fakes.lifecycle import running_fakes
+from faketools._util.lifecycle import running_fakes
 
 SUITE = """
 import os

@@ -2,7 +2,7 @@ import jax
 import pytest
 from support import run_code
 
-from faketools._fakes.lifecycle import running_fakes
+from faketools._util.lifecycle import running_fakes
 
 FAIL_LATER = """
     def fail_later():

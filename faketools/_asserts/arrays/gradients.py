@@ -30,6 +30,7 @@ from faketools._asserts.arrays.finite_differences import (
     Tolerance,
     joined,
 )
+from faketools._asserts.arrays.stop_gradient import stop_gradient_ignored
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.common.shape_patterns import checked_index
@@ -37,7 +38,6 @@ from faketools._asserts.compare.device_copies import Array
 from faketools._asserts.compare.rules import checked_tolerance
 from faketools._jax import tracing
 from faketools._jax.arrays import from_host
-from faketools._jax.patches.checks.stop_gradient import stop_gradient_ignored
 from faketools._jax.releases import partitions
 from faketools._jax.unknowns import Aspect
 from faketools._util.text import brief, describe, table

@@ -18,7 +18,7 @@ from faketools._asserts.common.assertion import (
 )
 from faketools._asserts.compiled.block import Block
 from faketools._jax.compiled.callbacks import host_callbacks
-from faketools._jax.patches.checks import host_sync
+from faketools._jax.hooks import host_sync
 from faketools._programs import hlo
 from faketools._programs.sources import own_line
 from faketools._util.text import counted, table

@@ -15,9 +15,9 @@ from jax.stages import Compiled, Lowered, Traced
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Misuse
 from faketools._jax.compiled.jit_arguments import dynamic_arguments, is_jitted
-from faketools._jax.patches import tiles
-from faketools._jax.patches.checks import inner_call
-from faketools._jax.patches.checks.inner_call import InnerCall
+from faketools._jax.hooks import tiles
+from faketools._programs import inner_call
+from faketools._programs.inner_call import InnerCall
 from faketools._programs.stages import unwrapped
 from faketools._util.signatures import signature_of
 from faketools._util.text import brief, describe

@@ -12,7 +12,7 @@ from jax.stages import Traced
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.compiled.jitted_call import Call
 from faketools._jax.compiled.operations import stack_of_failed_lowering
-from faketools._jax.patches.checks.other_platforms import preparing_for
+from faketools._jax.hooks.other_platforms import preparing_for
 from faketools._programs.sources import own_frames, own_line
 from faketools._util.text import brief, clip
 

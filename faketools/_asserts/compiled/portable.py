@@ -1,5 +1,6 @@
 """`assert_executable_portable`: an executable gives the same on other devices."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Unpack, cast
 
@@ -15,9 +16,10 @@ from faketools._asserts.compiled.jitted_call import Call
 from faketools._asserts.compiled.layouts import place_text, same_layout, same_place
 from faketools._asserts.placement.sharding_text import layout_text
 from faketools._errors import UnportableError
+from faketools._jax.cache_scopes import Scope
 from faketools._jax.compiled import executables
 from faketools._jax.compiled.layouts import is_plain, laid_out, stored_layout
-from faketools._jax.patches.persistent_cache import compile_without_cache
+from faketools._jax.hooks.compiling import cache_bypassed
 from faketools._jax.unknowns import Aspect
 from faketools._programs.reload import checked_devices
 from faketools._util.text import device_names
@@ -63,7 +65,7 @@ def assert_executable_portable(
         _compare(call.stage, call, devices)
     else:
         with call.lowered() as lowered:
-            _compare(compile_without_cache(lowered), call, devices)
+            _compare(_compiled_anew(lowered), call, devices)
 
 
 def _compare(compiled: jax.stages.Compiled, call: Call, devices: object) -> None:
@@ -164,3 +166,14 @@ def _misplaced(
     if got and want and not same_layout(got, want):
         return f"{layout_text(got)} vs {layout_text(want)}"
     return None
+
+
+def _compiled_anew(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """What was loaded from a cache, or has run, may not serialize."""
+    thread = threading.get_ident()
+    with (
+        cache_bypassed(lambda _: threading.get_ident() == thread),
+        Scope().opened_in_this_thread(),
+    ):
+        # Without options, a lowering would return the executable that it remembers.
+        return lowered.compile(compiler_options={})

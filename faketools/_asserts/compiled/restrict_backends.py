@@ -5,7 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from faketools._errors import RestrictedBackendError
-from faketools._jax.patches.checks.compile_hook import before_compiling, known_platforms
+from faketools._jax.hooks.compiling import (
+    Compilation,
+    Compile,
+    known_platforms,
+    on_compile,
+)
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import brief
 
@@ -17,18 +22,18 @@ class _Restriction(NamedTuple):
     forbidden: frozenset[str]
 
 
-def _refuse(platform: str) -> None:
+def _refuse(compile: Compile, compilation: Compilation) -> object:
+    platform = compilation.devices[0].platform
     for allowed, forbidden in _RESTRICTIONS.settings():
         if platform in forbidden or (allowed is not None and platform not in allowed):
             raise RestrictedBackendError(
                 f"restrict_backends forbids compiling for {platform} here. Compile "
                 "this function before the block, or place its inputs elsewhere."
             )
+    return compile(compilation)
 
 
-_RESTRICTIONS: SharedPatch[_Restriction] = SharedPatch(
-    lambda _: before_compiling(_refuse)
-)
+_RESTRICTIONS: SharedPatch[_Restriction] = SharedPatch(lambda _: on_compile(_refuse))
 
 
 def _platforms(name: str, given: Iterable[str] | str) -> frozenset[str]:

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.experimental.layout import Layout
 from jax.sharding import NamedSharding, Sharding
 
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 if TYPE_CHECKING:
     from jax._src.interpreters.pxla import (
@@ -94,14 +94,13 @@ def default_layout(
 
 def as_stored(aval: ShapedArray, sharding: Sharding) -> tuple[ShapedArray, Sharding]:
     """Returns the type and sharding of the plain array that holds a value."""
-    core = functools.partial(private, "core")
-    if aval is core("abstract_token"):
-        return core("get_token_aval")(), sharding
+    if aval is private.abstract_token:
+        return private.get_token_aval(), sharding
     if aval.dtype == jax.dtypes.float0:
         return aval.update(dtype=np.dtype(bool)), sharding
     if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
-        sharding = private("sharding_impls", "physical_sharding")(aval, sharding)
-    return core("physical_aval")(aval), sharding
+        sharding = private.physical_sharding(aval, sharding)
+    return private.physical_aval(aval), sharding
 
 
 def executable_of(compiled: jax.stages.Compiled) -> Executable:
@@ -143,7 +142,7 @@ def lowered_buffers(
     """
     given = lowering.compile_args
     names = _names(given["all_args_info"], given["kept_var_idx"])
-    everywhere = private("sharding_impls", "GSPMDSharding").get_replicated(devices)
+    everywhere = private.GSPMDSharding.get_replicated(devices)
     inputs = [
         each if isinstance(each, Sharding) else everywhere
         for each in given["in_shardings"]

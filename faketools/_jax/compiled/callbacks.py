@@ -9,6 +9,13 @@ import jax
 
 # The parameters by which Pallas's interpreter is told of another device.
 _OTHER_DEVICE = ("dst_device_id", "target_device_id")
+# These put closures of their own around a callback.
+_WRAPPING_MODULES = (
+    "jax.",
+    "faketools._jax.",
+    "faketools._mesh.lowering",
+    "faketools._asserts.compare.traced.runtime_checks",
+)
 
 
 def host_callbacks(executable: object) -> Sequence[object]:
@@ -45,7 +52,7 @@ def _names_other_device(callback: object) -> bool:
 
 
 def _is_a_wrapper(function: FunctionType) -> bool:
-    return str(function.__module__).startswith(("jax.", "faketools._jax."))
+    return str(function.__module__).startswith(_WRAPPING_MODULES)
 
 
 def _held(value: object, seen: set[int]) -> Iterator[object]:

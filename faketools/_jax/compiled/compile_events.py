@@ -21,7 +21,7 @@ from faketools._jax import cache_marks, cache_scopes
 from faketools._jax.compiled import jit_caches
 from faketools._jax.compiled.jit_caches import MOVED, Trace
 from faketools._jax.compiled.traced_functions import Function, function_of
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._jax.types import Aval
 from faketools._util.frames import PACKAGE_FOLDER, user_location
 from faketools._util.shared_patch import SharedPatch
@@ -139,7 +139,7 @@ def _on_event(event: str, **_: object) -> None:
 
 
 def _on_duration(event: str, duration_secs: float, **details: object) -> None:
-    if event != private("dispatch", "BACKEND_COMPILE_EVENT"):
+    if event != private.BACKEND_COMPILE_EVENT:
         return
     compilation = Compilation(_without_jit(str(details.get("fun_name", "?"))))
     compilation.from_disk, _thread.hit_the_disk = _thread.hit_the_disk, False
@@ -167,17 +167,17 @@ def _describe_from_stack(compilation: Compilation, frame: FrameType | None) -> N
     compilation.call_site = user_location(skip_libraries=True)
 
     trace: Trace | None
-    if call and compilation.name == private("util", "fun_name")(call["fun"]):
+    if call and compilation.name == private.fun_name(call["fun"]):
         info, kwargs = call["jit_info"], call["kwargs"]
-        signature, _ = private("lib", "jax_jit").parse_arguments(
+        signature, _ = private.parse_arguments(
             call["args"],
             tuple(kwargs.values()),
             tuple(kwargs),
             info.static_argnums,
             info.static_argnames,
-            private("tree_util", "tracing_registry"),
+            private.tracing_registry,
         )
-        settings = private("config", "trace_context")()
+        settings = private.trace_context()
         trace = Trace(call["fun"], settings, info.static_argnums, signature)
     else:  # Compiled ahead of time, or a backward pass.
         trace = jit_caches.traces().get(id(_debug_info(lowering)))
@@ -226,7 +226,7 @@ def _describe(
 
 @contextlib.contextmanager
 def _listening(_: object) -> Iterator[None]:
-    private("dispatch", "BACKEND_COMPILE_EVENT")
+    _ = private.BACKEND_COMPILE_EVENT  # Raises now, not in a listener, if it is gone.
     jax.monitoring.register_event_listener(_on_event)
     jax.monitoring.register_event_duration_secs_listener(_on_duration)
     try:

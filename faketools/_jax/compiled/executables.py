@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from faketools._errors import UnportableError
 from faketools._jax.compiled.buffers import Executable, executable_of
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 
 def definition_of(compiled: jax.stages.Compiled) -> str:
@@ -86,7 +86,7 @@ def moved(sharding: Sharding, new_device: Mapping[jax.Device, jax.Device]) -> Sh
         )
     else:
         tiling = getattr(sharding, "_hlo_sharding")  # noqa: B009
-        general = private("sharding_impls", "GSPMDSharding")
+        general = private.GSPMDSharding
         result = general(devices, tiling, memory_kind=memory)
     return result
 
@@ -101,8 +101,8 @@ def reloaded(
     """
     parts = executable_of(compiled)
     client = devices[0].client
-    device_list = private("lib", "xla_client").DeviceList(tuple(devices))
-    options = private("compiler", "get_compile_options")(
+    device_list = private.DeviceList(tuple(devices))
+    options = private.get_compile_options(
         num_replicas=1,
         num_partitions=len(devices),
         device_assignment=np.array([devices]),

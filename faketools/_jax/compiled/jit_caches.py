@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from jax.tree_util import PyTreeDef
 
 from faketools._errors import UnsupportedJaxError
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 MOVED = (AttributeError, LookupError, TypeError, ValueError, UnsupportedJaxError)
 """What reading JAX's internals raises, in a release that has changed them."""
@@ -39,8 +39,8 @@ class Trace(NamedTuple):
 def compiled_lowerings() -> list[Any]:
     """Returns JAX's record of each program that it has compiled and still holds."""
     try:
-        kind = private("interpreters.pxla", "MeshComputation")
-        cached = gc.get_referents(private("pjit", "_pjit_lower"))
+        kind = private.MeshComputation
+        cached = gc.get_referents(private.lowering_cache)
         return [each for each in cached if type(each) is kind and each._executable]
     except MOVED:
         return []
@@ -51,7 +51,7 @@ def traces() -> dict[int, Trace]:
     found = {}
     function = settings = info = signature = previous = None
     # The cache shows each key's parts and then its value.
-    for part in gc.get_referents(private("pjit", "_infer_params_cached")):
+    for part in gc.get_referents(private.trace_cache):
         kind = type(part).__name__
         if isinstance(part, weakref.ref):
             function = part()

@@ -3,7 +3,7 @@
 import jax
 from jax.experimental.layout import Format, Layout
 
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._jax.types import Jaxpr
 
 
@@ -36,4 +36,4 @@ def laid_out(array: jax.Array, layout: Layout) -> jax.Array:
 
 def constrained_layouts(jaxpr: Jaxpr) -> tuple[Layout | None, ...]:
     """Returns, for each result that comes straight from a constraint, its layout."""
-    return tuple(private("interpreters.pxla", "get_out_layouts_via_propagation")(jaxpr))
+    return tuple(private.get_out_layouts_via_propagation(jaxpr))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from faketools._jax import jaxprs
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._jax.types import Equation
 
 _STRING = r'"((?:[^"\\]|\\.)*)"'
@@ -57,7 +57,7 @@ class Function(NamedTuple):
 def main_function(stage: jax.stages.Traced | jax.stages.Lowered) -> Function:
     if isinstance(stage, jax.stages.Traced):
         jaxpr = stage.jaxpr.jaxpr  # As in a lowering, unused operations are dropped.
-        without_unused = private("interpreters.partial_eval", "dce_jaxpr")
+        without_unused = private.dce_jaxpr
         return _traced_function(without_unused(jaxpr, [True] * len(jaxpr.outvars))[0])
     return _Module(stage).function("main")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import jax
 from jax.tree_util import PyTreeDef
 
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 
 class _Static(Protocol):
@@ -37,7 +37,7 @@ def pmapped_from(
     fixed: Sequence[_Static] = (),
 ) -> Pmapped:
     """Before JAX 0.12.2, `function` is a wrapper that holds the last two arguments."""
-    if isinstance(function, private("linear_util", "WrappedFun")):
+    if isinstance(function, private.WrappedFun):
         if function.transforms:
             _, (dynamic, fixed) = function.transforms[0]
         function = function.f

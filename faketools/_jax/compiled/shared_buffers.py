@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from faketools._jax.arrays import has_one_buffer
-from faketools._jax.private import private
+from faketools._jax.names import private
 
 
 def sharing(arrays: Mapping[int, object]) -> dict[int, int]:
@@ -33,7 +33,7 @@ def _pieces(array: object) -> Iterator[tuple[Hashable, jax.Array]]:
     if has_one_buffer(array):
         array = cast(jax.Array, getattr(array, "buffer"))  # noqa: B009
     yield id(array), array
-    if type(array) is private("lib", "xla_client").ArrayImpl:
+    if type(array) is private.ArrayImpl:
         # Asking a pending array for its address can deadlock, as it holds the GIL.
         for piece in getattr(array.block_until_ready(), "_arrays"):  # noqa: B009
             yield (piece.device, piece.unsafe_buffer_pointer()), piece

@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 from faketools._jax.compiled import fake_programs
 from faketools._jax.compiled.jit_caches import Trace
 from faketools._jax.compiled.pmapped import Pmapped, pmapped_from
-from faketools._jax.private import private
+from faketools._jax.names import private
 from faketools._util.signatures import signature_of
 
 
@@ -35,7 +35,7 @@ class Function:
 
 
 def _settings(context: object) -> dict[str, object]:
-    names = private("config", "trace_context_names")()
+    names = private.trace_context_names()
     values = context if isinstance(context, tuple) else ()
     settings: dict[str, object] = {}
     for i, (name, value) in enumerate(zip(names, values, strict=False)):
@@ -73,7 +73,7 @@ def function_of(trace: Trace) -> Function:
     static_names += signature.static_arg_names
     dynamic_names += signature.dynamic_arg_names
     return Function(
-        private("util", "fun_name")(fun),
+        private.fun_name(fun),
         _code(fun),
         weakref.ref(fun),
         dict(zip(static_names, signature.static_args, strict=True)),
@@ -116,14 +116,14 @@ def _pmapped_function(pmapped: Pmapped, settings: dict[str, object]) -> Function
         for path, _ in jax.tree.leaves_with_path(part.unflatten(range(part.num_leaves)))
     ]
     return Function(
-        private("util", "fun_name")(fun),
+        private.fun_name(fun),
         _code(fun),
         weakref.ref(fun),
         {name: x.val for name, (_, x) in zip(static_names, statics, strict=True)},
         structures,
         settings,
         keyword_names,
-        private("api_util", "fun_sourceinfo")(fun),
+        private.fun_sourceinfo(fun),
         leaf_names,
     )
 

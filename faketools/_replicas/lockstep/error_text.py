@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs
-from faketools._jax.patches.maps import shard_map
+from faketools._jax.hooks import shard_map
 from faketools._jax.types import SourceInfo
 from faketools._replicas.core.errors import MISMATCH_ADVICE
 from faketools._replicas.core.grid import Grid

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import source_info_util
-from faketools._jax.patches.maps import shard_map
+from faketools._jax.hooks import shard_map
 from faketools._replicas.core import collectives, point_to_point
 from faketools._replicas.core.collectives import CollectiveRule, Params
 from faketools._replicas.core.grid import Grid, Groups

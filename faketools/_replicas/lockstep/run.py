@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from faketools._jax import jaxprs, meshes, shards, tracing
-from faketools._jax.patches.maps.pmap import PmapCall
-from faketools._jax.patches.maps.shard_map import Returned, ShardMapCall
+from faketools._jax.hooks.pmap import PmapCall
+from faketools._jax.hooks.shard_map import Returned, ShardMapCall
 from faketools._jax.types import Aval
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import Value, stack, unstack

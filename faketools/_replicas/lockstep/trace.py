@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import core
-from faketools._jax.patches.maps import shard_map
+from faketools._jax.hooks import shard_map
 from faketools._jax.tracing import Differentiation
 from faketools._jax.types import Aval, Primitive
 from faketools._replicas.core import collectives, primitives

@@ -16,11 +16,11 @@ from faketools._jax.arrays import (
     uncommitted_copy,
 )
 from faketools._jax.compiled.fake_programs import mark_as_pmap
-from faketools._jax.patches.maps.pmap import PmapCall, with_call_wrapped
-from faketools._jax.patches.maps.replica_shards import mark_replicas
+from faketools._jax.hooks.pmap import PmapCall, with_call_wrapped
 from faketools._replicas.core.errors import NEEDS_A_VALUE
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import Value
+from faketools._replicas.maps.replica_shards import mark_replicas
 from faketools._replicas.stacked.program import refuse_ref, trace_replica
 
 # What the body returned: flat values, their tree, and the `out_axes` of each.

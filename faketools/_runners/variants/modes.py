@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from faketools._fakes.devices import fake_devices
-from faketools._fakes.pmap import PMAP_MODE, fake_pmap
+from faketools._devices.fake import fake_devices
 from faketools._jax.arrays import uncommitted_copy
 from faketools._jax.releases import single_device_sharding
+from faketools._pmap.fake import PMAP_MODE, fake_pmap
 from faketools._replace_chex import obey_chex_flags
 from faketools._util.arguments import MAX_DEVICES, check_booleans, checked_count
 from faketools._util.signatures import signature_of

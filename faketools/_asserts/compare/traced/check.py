@@ -16,9 +16,8 @@ from faketools._asserts.common.assertion import Failure, Misuse, assertions
 from faketools._asserts.compare import judge
 from faketools._asserts.compare.device_copies import Array, summed
 from faketools._asserts.compare.judge import Operand, ValueCheck
-from faketools._asserts.compare.traced import device_prefilter, pending
+from faketools._asserts.compare.traced import device_prefilter, pending, runtime_checks
 from faketools._jax import tracing
-from faketools._jax.patches.checks import runtime_checks
 from faketools._jax.tracers import Axes
 from faketools._util.frames import frame_text, user_frame
 from faketools._util.text import device_names

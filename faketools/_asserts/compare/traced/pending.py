@@ -23,8 +23,8 @@ import jax
 from jax.experimental.checkify import Error
 
 from faketools._asserts.common.assertion import Forwarded, assertions, reports
+from faketools._asserts.compare.traced import checkify, runtime_checks
 from faketools._jax import cache_marks
-from faketools._jax.patches.checks import checkify, runtime_checks
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import MAX_ROWS, clip
 

@@ -1,1 +1,0 @@
-"""The fakes that users enter. All share the lifecycle in `lifecycle.py`."""

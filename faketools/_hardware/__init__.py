@@ -1,0 +1,1 @@
+"""Describes pods, and makes devices that say what they stand for."""

@@ -1,0 +1,163 @@
+"""Takes over `jax.pmap` beneath its name, so that every alias of it follows.
+
+A pmapped function looks up three helpers in `jax._src.pmap` on each call. With those
+replaced, JAX still handles keywords, static arguments, `in_axes` and `.lower` itself.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from faketools._jax.compiled.pmapped import Pmapped, pmapped_from
+from faketools._jax.hooks.patch import Wrapper, wrapped
+from faketools._jax.lookup import unsupported
+from faketools._jax.names import Names, private
+
+
+class Mode(Protocol):
+    """A hashable way to run pmapped functions."""
+
+    @property
+    def fake_parallel_axis(self) -> bool: ...
+
+    @property
+    def gives_concrete_values(self) -> bool: ...
+
+    def build(self, call: "PmapCall") -> Callable[..., object]:
+        """Returns a function of the flat arguments, with a `trace` like `jit`'s."""
+
+
+class Request(NamedTuple):
+    """What the options of `jax.pmap` and the mapped size ask for."""
+
+    mode: Mode
+    devices: tuple[jax.Device, ...] | None
+    backend: str | None
+    size: int
+    stated_size: int | None
+    at_top_level: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PmapCall:
+    """A pmapped function, specialised to one structure of arguments."""
+
+    request: Request
+    pmapped: Pmapped
+    in_axes: tuple[int | None, ...]
+    out_axes: object
+    donated: tuple[bool, ...]
+    axis_name: Hashable
+
+    @property
+    def user_function(self) -> Callable[..., object]:
+        return self.pmapped.function
+
+    def __call__(
+        self, *leaves: object
+    ) -> tuple[list[jax.Array], PyTreeDef, list[int | None]]:
+        """Runs the body. Returns its flat results, their tree and their axes."""
+        result = self.pmapped.call(leaves)
+        axes = private.broadcast_prefix(
+            self.out_axes, result, is_leaf=lambda axis: axis is None
+        )
+        if self.request.mode.fake_parallel_axis:
+            axes = [None] * len(axes)
+        return *jax.tree.flatten(result), axes
+
+
+class _Amended:
+    """An object with some attributes replaced. JAX caches the original, so it stays."""
+
+    def __init__(self, original: object, **replaced: object) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_original"], name)
+
+
+def with_call_wrapped(
+    traced: jax.stages.Traced,
+    count: int,
+    wrapper: Callable[..., object],
+    *,
+    every_time: bool,
+) -> object:
+    """Makes what `traced` compiles to run as `wrapper(run, args)`, on `count` args.
+
+    Unless `every_time`, JAX's fast path takes over for arguments of a kind it has seen.
+    """
+
+    def amend(executable: Any) -> _Amended:
+        def call(*args: object) -> object:
+            first = len(args) - count  # JAX may pass constants first.
+            run = functools.partial(executable.call, *args[:first])
+            return wrapper(run, args[first:])
+
+        create = (lambda _: None) if every_time else executable.create_cpp_call
+        return _Amended(executable, call=call, create_cpp_call=create)
+
+    def lower() -> _Amended:
+        lowered = traced.lower()
+        plain = lowered._lowering
+        lowering = _Amended(plain, compile=lambda **how: amend(plain.compile(**how)))
+        return _Amended(lowered, _lowering=lowering)
+
+    return _Amended(traced, lower=lower)
+
+
+class _Built(NamedTuple):
+    jitted_f: Callable[..., object]
+    jitted_f_with_shardings: Callable[..., object]
+
+
+def _build(*args: Any) -> _Built:
+    if len(args) not in (8, 10):
+        raise unsupported("pmap._cached_shard_map with its former arguments")
+    *function, in_tree, in_axes, out_leaves, out_tree, donated, request, name = args
+    pmapped, out_axes = pmapped_from(in_tree, *function), out_tree.unflatten(out_leaves)
+    call = PmapCall(request, pmapped, in_axes, out_axes, donated, name)
+    run = request.mode.build(call)
+    return _Built(run, run)
+
+
+@functools.cache
+def _cached_build() -> Callable[..., _Built]:
+    """Caches as JAX does, which depends on how it passes the function."""
+    if jax.__version_info__ < (0, 12, 2):
+        cache = private.linear_util_cache
+    else:
+        cache = private.weakref_lru_cache
+    cached: Callable[..., _Built] = cache(_build)
+    return cached
+
+
+@contextlib.contextmanager
+def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
+    """Runs pmapped functions in `current_mode()`."""
+    fake_build = _cached_build()
+
+    def mapped_size(
+        real_size: Wrapper, args: Sequence[object], in_axes: Sequence[int | None]
+    ) -> object:
+        mode = current_mode()
+        return 1 if mode and mode.fake_parallel_axis else real_size(args, in_axes)
+
+    def mesh_devices(real_devices: Wrapper, *options: Any) -> object:
+        mode = current_mode()
+        return Request(mode, *options) if mode else real_devices(*options)
+
+    def build(real_build: Wrapper, *args: object) -> object:
+        return (fake_build if type(args[-2]) is Request else real_build)(*args)
+
+    with (
+        wrapped(Names.pmap_build, build),
+        wrapped(Names.pmap_devices, mesh_devices),
+        wrapped(Names.pmap_size, mapped_size),
+    ):
+        yield

@@ -1,0 +1,46 @@
+"""Holds one of JAX's options for a fake, whatever the program under test sets."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from faketools._jax.config import global_setting
+from faketools._jax.hooks.patch import changed, wrapped
+from faketools._jax.names import Names
+
+
+@contextlib.contextmanager
+def updates_ignored(option: str, value: object) -> Iterator[None]:
+    """Sets an option against `jax.config.update`. A `with` block still overrides it."""
+
+    def update(
+        original: Callable[..., None], config: object, name: str, val: object
+    ) -> None:
+        if name != option:
+            original(config, name, val)
+
+    with global_setting(option, value), wrapped(Names.config_update, update):
+        yield
+
+
+class _Pinned:
+    """An option that can be set as usual, though JAX reads one value from it."""
+
+    def __init__(self, real: Callable[[object], object], value: object) -> None:
+        self._real, self.value = real, value
+
+    def __call__(self, value: object) -> object:
+        return self._real(value)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._real, name)
+
+
+@contextlib.contextmanager
+def pinned(option: str, value: object) -> Iterator[None]:
+    """Makes JAX's Python code see `value`. The program reads back what it has set."""
+    name = option.removeprefix("jax_")
+    with (
+        global_setting(option, value),
+        changed(Names.config.member(name), lambda real: _Pinned(real, value)),
+    ):
+        yield

@@ -1,1 +1,0 @@
-"""Everything that changes JAX. `patch.py` has the one way to do it."""

@@ -1,1 +1,0 @@
-"""Changes that let an assertion watch, or stand inside, what JAX does."""

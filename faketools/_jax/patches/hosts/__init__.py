@@ -1,1 +1,0 @@
-"""Changes for programs of several processes, and for colocated Python."""

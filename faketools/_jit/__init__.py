@@ -1,0 +1,1 @@
+"""`fake_jit`, and repairs to what JAX does differently when jit is off."""

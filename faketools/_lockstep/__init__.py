@@ -1,0 +1,1 @@
+"""`lockstep`. Its engine is in `_replicas/lockstep`."""

@@ -1,0 +1,132 @@
+"""Makes an array on stand-in devices from one piece for each device."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from numpy.typing import NDArray
+
+from faketools._hardware.devices import buffer_sharding, on_stand_ins
+from faketools._jax.hooks.array_type import on_assembly
+from faketools._jax.hooks.patch import wrapped
+from faketools._jax.names import Names, private
+from faketools._jax.unknowns import Aspect
+from faketools._mesh.array import (
+    Label,
+    MeshArray,
+    all_axes,
+    buffer_of,
+    from_host,
+    mark_unknown,
+    special_layout,
+    unknown_about,
+)
+
+
+@contextlib.contextmanager
+def assembly_on_stand_ins() -> Iterator[None]:
+    with (
+        wrapped(Names.batched_device_put, _batched_device_put),
+        wrapped(Names.keys_from_shards, _keys_from_single_device_arrays),
+        on_assembly(on_stand_ins, _from_single_device_arrays),
+    ):
+        yield
+
+
+def _batched_device_put(
+    original: Callable[..., object],
+    aval: jax.core.ShapedArray,
+    sharding: Sharding,
+    xs: Sequence[jax.Array],
+    devices: Sequence[jax.Device],
+    committed: bool = True,
+    **options: object,
+) -> object:
+    if not on_stand_ins(sharding):
+        buffers = [buffer_of(x) for x in xs]
+        return original(aval, sharding, buffers, devices, committed, **options)
+    return _assemble(aval, Label(sharding, committed), xs, devices)
+
+
+def _assemble(
+    aval: jax.core.ShapedArray,
+    label: Label,
+    pieces: Sequence[jax.Array],
+    devices: Sequence[jax.Device],
+) -> jax.Array:
+    """Joins one piece for each device. Its value is that of the first copies."""
+    indices = label.sharding.devices_indices_map(aval.shape)
+    whole = np.empty(aval.shape, aval.dtype)
+    piece_on = dict(zip(devices, pieces, strict=True))
+    first_at: dict[tuple[int | None, ...], jax.Array] = {}
+    differing = {}
+    with jax.transfer_guard_device_to_host("allow"):  # Real devices would move nothing.
+        for device, index in indices.items():
+            piece = piece_on[device]
+            corner = tuple(each.start for each in index)
+            if corner not in first_at:
+                first_at[corner] = whole[index] = piece
+            elif piece is not first_at[corner]:
+                copy = np.array(piece, aval.dtype)
+                if copy.tobytes() != whole[index].tobytes():
+                    differing[device] = copy
+    label = label._replace(unknown=unknown_about(*pieces) - {Aspect.SHARDING})
+    array = from_host(whole, aval.weak_type, label, special_layout(pieces[0]))
+    if differing:
+        _keep_copies(cast(MeshArray, array), whole, differing)
+    return array
+
+
+def _keep_copies(
+    array: MeshArray,
+    first: NDArray[np.generic],
+    others: dict[jax.Device, NDArray[np.generic]],
+) -> None:
+    sharding = array.sharding
+    if not isinstance(sharding, jax.NamedSharding):
+        mark_unknown(array, frozenset({Aspect.COPIES}))
+        return
+    axes = tuple(
+        (position, name, size)
+        for position, name, size in all_axes(sharding.mesh)
+        if size > 1 and name not in jax.tree.leaves(tuple(sharding.spec.partitions))
+    )
+    by_device = np.broadcast_to(first, (*(a[2] for a in axes), *first.shape)).copy()
+    indices = sharding.devices_indices_map(first.shape)
+    for position, device in np.ndenumerate(sharding.mesh.devices):
+        if device in others:
+            coordinates = (position[axis[0]] for axis in axes)
+            by_device[*coordinates, *indices[device]] = others[device]
+    where = Label(buffer_sharding(sharding), True)
+    array.spread_over(axes, from_host(by_device, array.weak_type, where))
+
+
+def _from_single_device_arrays(
+    aval: jax.core.ShapedArray,
+    sharding: Sharding,
+    pieces: list[jax.Array],
+    committed: bool,
+) -> jax.Array:
+    return _assemble(
+        aval, Label(sharding, committed), pieces, sharding._device_assignment
+    )
+
+
+def _keys_from_single_device_arrays(
+    original: Callable[..., jax.Array],
+    aval: jax.core.ShapedArray,
+    sharding: Sharding,
+    arrays: Sequence[jax.Array],
+    committed: bool,
+) -> object:
+    if not on_stand_ins(sharding):
+        return original(aval, sharding, arrays, committed)
+    data = jax.make_array_from_single_device_arrays(
+        private.physical_aval(aval).shape,
+        private.physical_sharding(aval, sharding),
+        [jax.random.key_data(each) for each in arrays],
+    )
+    return jax.random.wrap_key_data(data, dtype=aval.dtype)

@@ -1,0 +1,283 @@
+"""Lowers a program twice: as JAX would for real devices, and folded onto one."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+
+from faketools._hardware.devices import hardware_of
+from faketools._jax import meshes
+from faketools._jax.compiled.types import LoweringParameters, LoweringResult, Module
+from faketools._jax.hooks.lowering import on_lowering
+from faketools._jax.hooks.patch import wrapped
+from faketools._jax.names import Names, private
+from faketools._jax.releases import single_device_sharding
+from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
+from faketools._mesh.array import Axes
+
+# JAX cannot lower these for a CPU. The engine runs them, so a placeholder will do.
+_NOT_FOR_CPUS = (
+    "pbroadcast_p",
+    "pbroadcast_dynamic_p",
+    "pbroadcast_start_p",
+    "precv_p",
+    "psend_p",
+)
+
+# Options of a lowering with an entry for each value, and what an added value gets.
+_FOR_EACH_ARGUMENT = {
+    "arg_names": "",
+    "arg_shardings": None,
+    "donated_args": False,
+    "in_layouts": None,
+    "input_output_aliases": None,
+    "replicated_args": False,
+}
+_FOR_EACH_RESULT = {
+    "out_layouts": None,
+    "propagated_out_mem_kinds": None,
+    "result_names": "",
+    "result_shardings": None,
+}
+
+
+class Spread(NamedTuple):
+    """A value of which devices may hold different copies, or different parts."""
+
+    axes: Axes
+    # The whole value for each coordinate on `axes`. Of keys, it has their data.
+    by_device: jax.Array
+
+
+class Results(NamedTuple):
+    wholes: list[jax.Array]
+    # By index of result. The flag says whether devices differ in fact.
+    spreads: dict[int, tuple[Spread, jax.Array]]
+
+
+# Applies a jaxpr to whole arrays, some of which (by index) are spread.
+Fold = Callable[[Jaxpr, Sequence[jax.Array], dict[int, Spread]], Results]
+# Which arguments or results are spread, by index, and over what.
+SpreadValues = tuple[tuple[int, Axes], ...]
+
+
+class Folded(NamedTuple):
+    """What is compiled in place of a program.
+
+    After the program's arguments it takes `by_device` of those that are spread. After
+    its results it gives `by_device` and the flag of each in `spread_results`.
+    """
+
+    module: Module | None
+    callbacks: Sequence[object]
+    keepalive: object = None
+    spread_results: SpreadValues = ()
+    extra_avals: Sequence[Aval] = ()
+
+
+class Program(NamedTuple):
+    folded: Folded
+    # Folds again for spread arguments. It gives None if JAX has dropped the jaxpr.
+    refold: Callable[[SpreadValues], Folded | None]
+    # Whether real devices would choose shardings with Shardy, as we do.
+    uses_shardy: bool
+
+
+_programs: weakref.WeakKeyDictionary[Module, Program] = weakref.WeakKeyDictionary()
+
+
+def program_of(module: Module) -> Program | None:
+    """Takes the MLIR module that real devices would get."""
+    return _programs.get(module)
+
+
+@contextlib.contextmanager
+def lowering_folded(fold: Fold) -> Iterator[None]:
+    with (
+        on_lowering(functools.partial(_lower, fold), runtime=True),
+        wrapped(Names.emit_python_callback, _emit_callback),
+    ):
+        yield
+
+
+def _emit_callback(
+    original: Callable[..., object],
+    context: LoweringRuleContext,
+    callback: Callable[..., object],
+    *args: object,
+    **options: object,
+) -> object:
+    """One device may call back on the caller's thread, where a mesh may be set."""
+
+    def as_on_a_device_thread(*operands: object) -> object:
+        with meshes.no_mesh():
+            return callback(*operands)
+
+    is_ours = hardware_of(context.module_context.backend) is not None
+    return original(
+        context, as_on_a_device_thread if is_ours else callback, *args, **options
+    )
+
+
+def _lower(
+    fold: Fold,
+    original: Callable[..., LoweringResult],
+    name: str,
+    jaxpr: Jaxpr,
+    /,
+    **options: Any,
+) -> LoweringResult:
+    parameters = options["lowering_parameters"]
+    has_primitive = private.jaxpr_has_primitive
+    if not (
+        hardware_of(options["backend"])
+        and tuple(options["platforms"]) == ("cpu",)
+        and not parameters.for_export
+        and (
+            options.get("num_partitions", 1) > 1
+            or has_primitive(jaxpr.jaxpr, "shard_map")
+        )
+    ):
+        return original(name, jaxpr, **options)
+    with _shardy_on() as was_on:
+        for_mesh = {**options, "lowering_parameters": _with_placeholders(parameters)}
+        real = original(name, jaxpr, **for_mesh)
+    if has_primitive(jaxpr.jaxpr, "custom_partitioning") and (
+        "@CustomSPMDPartitioning" in str(real.module)
+    ):
+        raise NotImplementedError(
+            "fake_mesh cannot run the rule of a custom_partitioning, which only the "
+            "compiler's partitioner calls. Use fake_devices, or a shard_map."
+        )
+    # JAX keeps the module while the jaxpr lives, so the reverse would keep both.
+    weak_jaxpr = weakref.ref(jaxpr)
+
+    def fold_for(spread: SpreadValues) -> Folded | None:
+        if (source := weak_jaxpr()) is None:
+            return None
+        on_one, spread_results = _trace(fold, source, options, spread)
+        with meshes.no_mesh(), _no_warning_on_donation(options["donated_args"]):
+            lowered = original(name, on_one, **_for_one_device(on_one, options))
+        return Folded(
+            lowered.module,
+            lowered.host_callbacks,
+            lowered.keepalive,
+            spread_results,
+            on_one.out_avals[len(source.out_avals) :],
+        )
+
+    folded = cast(Folded, fold_for(()))
+    _programs[real.module] = Program(folded, fold_for, was_on)
+    return real._replace(host_callbacks=list(folded.callbacks))
+
+
+@contextlib.contextmanager
+def _no_warning_on_donation(donated: Sequence[bool]) -> Iterator[None]:
+    """The real lowering has said which donations real devices could not use."""
+    if not any(donated):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        yield
+
+
+@contextlib.contextmanager
+def _shardy_on() -> Iterator[bool]:
+    if getattr(jax.config, "jax_use_shardy_partitioner", True):
+        yield True
+        return
+    with private.use_shardy_partitioner(True):
+        yield False
+
+
+def _with_placeholders(parameters: LoweringParameters) -> LoweringParameters:
+    parallel = private.collectives
+    rules: Any = (
+        *(parameters.override_lowering_rules or ()),
+        *((getattr(parallel, name, None), _placeholder) for name in _NOT_FOR_CPUS),
+    )
+    return dataclasses.replace(parameters, override_lowering_rules=rules)
+
+
+def _placeholder(
+    context: LoweringRuleContext, *operands: object, **_: object
+) -> object:
+    to_type = functools.partial(private.aval_to_ir_type, context.module_context)
+    if context.tokens_in.effects():
+        context.set_tokens_out(context.tokens_in)
+    return private.custom_call(
+        str(context.primitive),
+        result_types=[to_type(aval) for aval in context.avals_out],
+        operands=operands,
+    ).results
+
+
+def _trace(
+    fold: Fold, jaxpr: Jaxpr, options: dict[str, Any], spread: SpreadValues
+) -> tuple[Jaxpr, SpreadValues]:
+    avals = [_without_mesh(aval) for aval in options["in_avals"]]
+    # Hoisted constants come first. They stay arguments, though they are not read.
+    first, count = options["num_const_args"], len(avals)
+    for index, axes in spread:
+        data = private.physical_aval(avals[index])
+        avals.append(meshes.retyped(data, (*(axis[2] for axis in axes), *data.shape)))
+    spread_results = []
+
+    def on_one_device(*args: jax.Array) -> list[jax.Array]:
+        pairs = zip(spread, args[count:], strict=True)
+        spreads = {i - first: Spread(axes, by_device) for (i, axes), by_device in pairs}
+        wholes, results = fold(jaxpr, args[first:count], spreads)
+        for index, ((axes, by_device), differs) in results.items():
+            spread_results.append((index, axes))
+            wholes += [by_device, differs]
+        return wholes
+
+    debug_info = jaxpr.jaxpr.debug_info.with_unknown_names()
+    function = private.wrap_init(on_one_device, debug_info=debug_info)
+    trace = private.trace_to_jaxpr_dynamic
+    with meshes.no_mesh():
+        traced, _, constants = trace(function, avals, lower=True)
+    return type(jaxpr)(traced, constants), tuple(spread_results)
+
+
+def _without_mesh(aval: Aval) -> Aval:
+    if isinstance(aval, jax.core.ShapedArray):
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+    return aval
+
+
+def _for_one_device(jaxpr: Jaxpr, options: dict[str, Any]) -> dict[str, object]:
+    device = options["backend"].devices()[0]
+    changed = {
+        **options,
+        "num_const_args": 0,
+        "num_partitions": 1,
+        "in_avals": jaxpr.in_avals,
+        "axis_context": private.ShardingContext(1, (device,)),
+        "lowering_parameters": dataclasses.replace(
+            options["lowering_parameters"], hoist_constants_as_args=False
+        ),
+    }
+    if "out_avals" in options:
+        changed["out_avals"] = jaxpr.out_avals
+    for name in ("arg_shardings", "result_shardings"):
+        changed[name] = [
+            None
+            if each is None or options["all_default_mem_kind"]
+            else single_device_sharding(device, memory_kind=each.memory_kind)
+            for each in options[name]
+        ]
+    for defaults, avals in (
+        (_FOR_EACH_ARGUMENT, jaxpr.in_avals),
+        (_FOR_EACH_RESULT, jaxpr.out_avals),
+    ):
+        for name, default in defaults.items():
+            if (given := changed[name]) is not None:
+                changed[name] = (*given, *[default] * (len(avals) - len(given)))
+    return changed

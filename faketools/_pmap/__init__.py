@@ -1,0 +1,1 @@
+"""`fake_pmap`. Its engines are in `_replicas`."""

@@ -1,0 +1,254 @@
+"""The arrays of a fake pod: a type, a sharding and a layout, and mostly no data."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.experimental.layout import Format, Layout
+from jax.sharding import Sharding
+
+from faketools._errors import NoDataError
+from faketools._jax import unknowns
+from faketools._jax.compiled import buffers
+from faketools._jax.hooks import array_type, host_sync
+from faketools._jax.names import private
+from faketools._pod import runs
+from faketools._pod.runs import Allocation, Devices, DryRun
+from faketools._pod.values import NO_DATA_MARK, Data, Value, is_small
+from faketools._util.frames import user_location
+from faketools._util.text import array_name
+
+_live: weakref.WeakValueDictionary[int, "PodArray"] = weakref.WeakValueDictionary()
+# `for_pod` is set while this thread lowers a program for a pod.
+lowering = threading.local()
+
+
+class PodArray(array_type.StandInArray):
+    """An array on the devices of a dry run."""
+
+    aval: ShapedArray
+
+    def __init__(
+        self,
+        aval: ShapedArray,
+        sharding: Sharding,
+        *,
+        run: DryRun,
+        committed: bool = True,
+        layout: Layout | None = None,
+        value: Value | None = None,
+        shared: Sequence[Allocation] = (),
+    ) -> None:
+        """Allocates the shards, on the devices where `shared` does not hold them."""
+        self.aval, self._sharding, self.run = aval, sharding, run
+        self.is_committed = committed
+        shard = tuple(sharding.shard_shape(aval.shape))
+        self.layout = layout or _default_layout(
+            sharding._device_assignment[0], shard, aval.dtype
+        )
+        self.shard_bytes = buffers.stored_bytes(shard, aval.dtype, self.layout)
+        self.value = value if may_have_value(aval, sharding) else None
+        missing = devices_of(sharding)
+        self.allocations = tuple(dict.fromkeys(shared))
+        for each in self.allocations:
+            run.adopt(each)
+            missing = frozenset() if each.devices is missing else missing - each.devices
+        if missing:
+            size = 0 if buffers.in_host_memory(sharding) else self.shard_bytes
+            name = f"{array_name(aval.dtype, aval.shape)} "
+            name += buffers.sharding_text(sharding)
+            for part in self.allocations:  # Shards now go by the name of the whole.
+                part.array = name
+            self.allocations += (run.allocate(missing, size, name),)
+        _live[id(self)] = self
+
+    @property
+    def committed(self) -> bool:
+        return self.is_committed
+
+    @property
+    def _committed(self) -> bool:
+        # JAX reads this of every argument, before it compiles.
+        if runs.run_on(self.run.client) is None:
+            raise runs.ended("array")
+        return self.is_committed
+
+    @property
+    def format(self) -> Format:
+        return Format(None if self.is_deleted() else self.layout, self._sharding)
+
+    def platform(self) -> str:
+        return str(self.run.client.devices()[0].platform)
+
+    def on_device_size_in_bytes(self) -> int:
+        return self.shard_bytes * self._sharding.num_devices
+
+    def delete(self) -> None:
+        for each in self.allocations:
+            each.free()
+
+    def is_deleted(self) -> bool:
+        return any(each.freed for each in self.allocations)
+
+    def check_alive(self) -> None:
+        private.ArrayImpl._check_if_deleted(self)
+
+    def real_buffers(self) -> list[jax.Array]:
+        self.check_alive()
+        return []
+
+    def block_until_ready(self) -> Self:
+        self.check_alive()
+        return self
+
+    def is_ready(self) -> bool:
+        self.check_alive()
+        return True
+
+    def copy_to_host_async(self) -> None:
+        self.check_alive()
+
+    def _replace_with(self, other: "PodArray") -> None:
+        vars(self).clear()
+        vars(self).update(vars(other))
+
+    def _rewrap_with_aval_and_sharding(
+        self, aval: ShapedArray, sharding: Sharding
+    ) -> "PodArray":
+        """Returns an array of the same shards, or of some of them."""
+        return PodArray(
+            aval,
+            sharding,
+            run=self.run,
+            layout=self.layout,
+            value=self.value,
+            shared=self.allocations,
+        )
+
+    @property
+    def _arrays(self) -> list["PodArray"]:
+        if self._sharding.num_devices == 1:
+            return [self]
+        shape = self._sharding.shard_shape(self.aval.shape)
+        aval = ShapedArray(shape, self.dtype, self.aval.weak_type)
+        on = functools.partial(
+            jax.sharding.make_single_device_sharding,
+            memory_kind=self._sharding.memory_kind,
+        )
+        return [
+            self._rewrap_with_aval_and_sharding(aval, on(device))
+            for device in self._sharding._addressable_device_assignment
+        ]
+
+    def _fully_replicated_shard(self) -> "PodArray":
+        return self._arrays[0]
+
+    def data(self) -> Data | None:
+        return None if self.value is None else self.value.get()
+
+    @property
+    def _value(self) -> Data:
+        """What `float`, `np.asarray`, `print` and every other read come down to."""
+        self.check_alive()
+        host_sync.note_read(self)
+        if (data := self.data()) is not None:
+            return data
+        on_this_host = _all_on_this_host(self._sharding, self.shape)
+        if on_this_host and self.run.read_as is not None:
+            with np.errstate(invalid="ignore"):  # NaN, read from integers.
+                filler = np.asarray(self.run.read_as).astype(self.dtype)
+            return np.broadcast_to(filler, self.shape)
+        raise NoDataError(
+            f"{user_location(skip_libraries=True)} reads the value of "
+            f"{array_name(self.dtype, self.shape)}, which has none: {self.run.label} "
+            "compiles programs and does not run them. "
+            + (
+                "If the value is only logged, pass read_as=0 to fake_pod."
+                if on_this_host
+                else "On the real pod this would fail too, since the array spans "
+                "non-addressable devices. Replicate it, or read addressable_shards."
+            )
+        )
+
+    def unsafe_buffer_pointer(self) -> int:
+        raise NoDataError(f"An array has no buffer under {self.run.label}.")
+
+    def __repr__(self) -> str:
+        if not self.is_deleted() and self.data() is not None:
+            return str(private.ArrayImpl.__repr__(self))
+        state = "deleted" if self.is_deleted() else "no data under fake_pod"
+        return f"Array(shape={self.shape}, dtype={self.dtype}, {state})"
+
+
+@functools.lru_cache(256)
+def _all_on_this_host(sharding: Sharding, shape: tuple[int, ...]) -> bool:
+    indices = sharding.devices_indices_map(shape)
+    local = {str(indices[device]) for device in sharding.addressable_devices}
+    return local.issuperset(map(str, indices.values()))
+
+
+def may_have_value(aval: ShapedArray, sharding: Sharding) -> bool:
+    return sharding.num_devices == 1 and is_small(aval)
+
+
+def devices_of(sharding: Sharding) -> Devices:
+    return device_set(sharding._internal_device_list)
+
+
+device_set = functools.lru_cache(256)(frozenset[jax.Device])
+_default_layout = functools.lru_cache(4096)(buffers.default_layout)
+
+
+def live_arrays(run: DryRun) -> list[PodArray]:
+    return [x for x in list(_live.values()) if x.run is run and not x.is_deleted()]
+
+
+@functools.cache
+def register() -> None:
+    array_type.register(PodArray, _as_constant)
+    unknowns.register(_why_unknown)
+
+
+def _as_constant(array: PodArray, aval: object) -> object:
+    """Lowers an array that a function closes over."""
+    constant = private.ir_constant
+    array.check_alive()
+    if (data := array.data()) is not None:
+        return constant(data)
+    if not getattr(lowering, "for_pod", False):
+        raise NoDataError(
+            f"A program that is not for {array.run.label} closes over one of its "
+            f"arrays, {array_name(array.dtype, array.shape)}, which has no value."
+        )
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise RuntimeError(
+            "Closing over a jax.Array that spans non-addressable devices is not "
+            f"allowed. Pass {array_name(array.dtype, array.shape)} as an argument."
+        )
+    # The barrier makes the compiler keep the memory, and hides that all is zero.
+    zeros = constant(np.broadcast_to(np.zeros((), array.dtype), array.shape))
+    barrier = private.hlo.OptimizationBarrierOp([zeros])
+    barrier.attributes[NO_DATA_MARK] = private.ir.UnitAttr.get()
+    return barrier.results[0]
+
+
+def _why_unknown(subject: object, aspect: unknowns.Aspect) -> str | None:
+    """A device stands for the arrays inside the programs that are lowered for it."""
+    if aspect not in (unknowns.Aspect.VALUES, unknowns.Aspect.COPIES):
+        return None
+    array = getattr(subject, "_base_array", subject)
+    if type(array) is PodArray:
+        run = array.run if array.data() is None else None
+    else:
+        run = runs.run_on(subject.client) if isinstance(subject, jax.Device) else None
+    if run is None:
+        return None
+    return (
+        f"{run.label} compiles programs and does not run them, so it has no data. "
+        "Check values under fake_mesh or fake_devices"
+    )

@@ -1,0 +1,1 @@
+"""`fake_precision`: which products an accelerator rounds, and how."""

@@ -1,0 +1,90 @@
+"""Whichever fakes start and stop, in whichever order, JAX is afterwards as it was."""
+
+import contextlib
+import importlib.util
+import itertools
+import sys
+
+import jax
+import pytest
+
+import faketools as ft
+from faketools._jax.lookup import Name
+from faketools._jax.names import Names, private
+
+FAKES = {
+    "cache": ft.fake_compilation_cache,
+    "colocated": ft.fake_colocated_python,
+    "devices": lambda: ft.fake_devices(2),
+    "jit": ft.fake_jit,
+    "layouts": ft.fake_layouts,
+    "lockstep": ft.lockstep,
+    "mesh": lambda: ft.fake_mesh(4),
+    "pmap": ft.fake_pmap,
+    "pod": lambda: ft.fake_pod("h100-8"),
+    "precision": lambda: ft.fake_precision("tpu"),
+}
+if not importlib.util.find_spec("jax_cuda13_plugin"):
+    del FAKES["pod"]
+
+
+def holders():
+    """Returns JAX's modules, classes, primitives and tables of rules, as mappings."""
+    found = {
+        name: vars(module)
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in ("jax", "jaxlib")
+    }
+    for module, contents in list(found.items()):
+        for key, value in list(contents.items()):
+            if issubclass(type(value), (type, private.core.Primitive)):
+                found[f"{module}.{key}"] = vars(value)
+    return {
+        **{
+            name: x
+            for _, (name, x) in {id(x): (n, x) for n, x in found.items()}.items()
+        },
+        "lowering rules": private.lowering_rules,
+        "result handlers": private.global_result_handlers,
+        "checkify rules": private.checkify_rules,
+        **private.platform_lowering_rules,
+    }
+
+
+@pytest.fixture(scope="module")
+def jax_holders():
+    # The first start of a fake imports modules, and registers its types for good.
+    for make in FAKES.values():
+        with make():
+            pass
+    for name in vars(Names).values():
+        if isinstance(name, Name):
+            with contextlib.suppress(ft.UnsupportedJaxError):
+                name.value  # noqa: B018
+    return holders()
+
+
+def changes(holders, before):
+    return [
+        f"{name}: {key}"
+        for name, now in holders.items()
+        if len(now) != len(old := before[name])
+        or any(a is not b for a, b in zip(now.values(), old.values(), strict=True))
+        for key in {*now, *old}
+        if now.get(key, changes) is not old.get(key, changes)
+    ]
+
+
+@pytest.mark.parametrize("first", FAKES)
+def test_every_pair_in_every_order(first, jax_holders):
+    before = {name: dict(contents) for name, contents in jax_holders.items()}
+    devices, settings = jax.devices(), dict(jax.config.values)
+    for second, stops in itertools.product(FAKES, (iter, reversed)):
+        pair = [FAKES[first](), FAKES[second]()]
+        for fake in pair:
+            fake.start()
+        assert changes(jax_holders, before)
+        for fake in stops(pair):
+            fake.stop()
+        assert changes(jax_holders, before) == [], (second, stops)
+        assert (jax.devices(), jax.config.values) == (devices, settings), second
