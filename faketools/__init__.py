@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from faketools import _old_pickles
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The one list of exports. Type checkers read it, and so does `__getattr__` below.
 if TYPE_CHECKING:
@@ -152,6 +152,7 @@ if TYPE_CHECKING:
     from faketools._errors import (
         CollectiveMismatchError as CollectiveMismatchError,
         ConstructorError as ConstructorError,
+        Error as Error,
         ForeignDeviceError as ForeignDeviceError,
         HostError as HostError,
         InvalidAxisNameError as InvalidAxisNameError,

@@ -1,7 +1,21 @@
 """The errors that users see. Each one is exported by the package."""
 
 
-class MisuseError(AssertionError, ValueError):
+class Error(Exception):
+    """The base of faketools' own exceptions. A failed check is an `AssertionError`.
+
+    Example:
+        >>> try:
+        ...     faketools.assert_tree_all_finite({"f": abs})
+        ... except faketools.Error as error:
+        ...     print(type(error).__name__)
+        MisuseError
+    """
+
+    __module__ = "faketools"
+
+
+class MisuseError(Error, AssertionError, ValueError):
     """An assertion was called in a way that cannot check anything.
 
     Example:
@@ -13,7 +27,7 @@ class MisuseError(AssertionError, ValueError):
     __module__ = "faketools"
 
 
-class UnsupportedJaxError(RuntimeError):
+class UnsupportedJaxError(Error, RuntimeError):
     """The installed JAX lacks something that a feature is built on.
 
     Example:
@@ -28,7 +42,7 @@ class UnsupportedJaxError(RuntimeError):
     __module__ = "faketools"
 
 
-class RestrictedBackendError(RuntimeError):
+class RestrictedBackendError(Error, RuntimeError):
     """JAX was about to compile for a platform that `restrict_backends` rules out.
 
     Example:
@@ -41,7 +55,7 @@ class RestrictedBackendError(RuntimeError):
     __module__ = "faketools"
 
 
-class CollectiveMismatchError(RuntimeError):
+class CollectiveMismatchError(Error, RuntimeError):
     """Replicas that must meet at a collective did different things.
 
     Example:
@@ -56,7 +70,7 @@ class CollectiveMismatchError(RuntimeError):
     __module__ = "faketools"
 
 
-class InvalidGroupsError(ValueError, TypeError, RuntimeError):
+class InvalidGroupsError(Error, ValueError, TypeError, RuntimeError):
     """Bad `axis_index_groups`. JAX raises any of the bases, by who notices.
 
     Example:
@@ -71,7 +85,7 @@ class InvalidGroupsError(ValueError, TypeError, RuntimeError):
     __module__ = "faketools"
 
 
-class InvalidAxisNameError(TypeError, ValueError):
+class InvalidAxisNameError(Error, TypeError, ValueError):
     """A bad `axis_name` of pmap. JAX raises either base, by the kind of name.
 
     Example:
@@ -84,7 +98,7 @@ class InvalidAxisNameError(TypeError, ValueError):
     __module__ = "faketools"
 
 
-class UnportableError(ValueError):
+class UnportableError(Error, ValueError):
     """A program is tied to this process, so that it cannot be loaded again.
 
     Example:
@@ -97,7 +111,7 @@ class UnportableError(ValueError):
     __module__ = "faketools"
 
 
-class ForeignDeviceError(TypeError):
+class ForeignDeviceError(Error, TypeError):
     """Something to be sent to a host holds a device that the host does not have.
 
     Example:
@@ -110,7 +124,7 @@ class ForeignDeviceError(TypeError):
     __module__ = "faketools"
 
 
-class ConstructorError(TypeError, ValueError):
+class ConstructorError(Error, TypeError, ValueError):
     """A wrong call of a dataclass: a TypeError in Python, a ValueError in chex.
 
     Example:
@@ -125,7 +139,7 @@ class ConstructorError(TypeError, ValueError):
     __module__ = "faketools"
 
 
-class NoDataError(RuntimeError):
+class NoDataError(Error, RuntimeError):
     """The program read the value of an array that `fake_pod` never computed.
 
     Example:
@@ -138,7 +152,7 @@ class NoDataError(RuntimeError):
     __module__ = "faketools"
 
 
-class PodMemoryError(RuntimeError):
+class PodMemoryError(Error, RuntimeError):
     """A device of a `fake_pod` would run out of memory.
 
     Attributes:
@@ -166,7 +180,7 @@ class PodMemoryError(RuntimeError):
         return type(self), (str(self), self.needed_bytes, self.capacity_bytes)
 
 
-class HostError(RuntimeError):
+class HostError(Error, RuntimeError):
     """A host raised, exited, was killed or ran out of time.
 
     `__cause__` is the exception that the host raised, or a `TimeoutError`. It is

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from faketools._errors import Error
 from faketools._jax import jaxprs, meshes
 from faketools._jax.extend import core, source_info_util
 from faketools._jax.types import Jaxpr
@@ -20,7 +21,7 @@ from faketools._replicas.lockstep.tracer import ReplicaTrace
 from faketools._replicas.stacked.program import Program
 
 
-class NeedsTracingError(NotImplementedError):
+class NeedsTracingError(Error, NotImplementedError):
     """Something cannot run step by step. Whoever can trace it instead catches this."""
 
     def __init__(self, what: str) -> None:
