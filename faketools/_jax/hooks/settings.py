@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from faketools._jax.config import global_setting
 from faketools._jax.hooks.patch import changed, wrapped
-from faketools._jax.names import Names
+from faketools._jax.names import Names, private
 
 
 @contextlib.contextmanager
@@ -44,3 +44,36 @@ def pinned(option: str, value: object) -> Iterator[None]:
         changed(Names.config.member(name), lambda real: _Pinned(real, value)),
     ):
         yield
+
+
+# JAX refuses a change to these once it has devices.
+_START_UP_OPTIONS = (
+    "jax_num_cpu_devices",
+    "jax_cpu_get_local_topology_timeout_minutes",
+    "jax_cpu_get_global_topology_timeout_minutes",
+)
+
+
+@contextlib.contextmanager
+def start_up_options_accepted() -> Iterator[None]:
+    """Lets a program ask for CPU devices, though a fake has provided its own already.
+
+    The program reads back what it has set, until the fake ends.
+    """
+    options = {name: private.config_states[name] for name in _START_UP_OPTIONS}
+    before = {option: option.get_global() for option in options.values()}
+
+    def update(
+        original: Callable[..., None], config: object, name: str, val: object
+    ) -> None:
+        if name in options and isinstance(val, int):
+            options[name].set_global(val)
+        else:
+            original(config, name, val)
+
+    try:
+        with wrapped(Names.config_update, update):
+            yield
+    finally:
+        for option, value in before.items():
+            option.set_global(value)
