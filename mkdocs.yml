@@ -39,34 +39,24 @@ nav:
       - Tutorial: tutorial.md
       - Which fake to use: fakes.md
       - From symptom to check: symptoms.md
+      - Moving from chex: chex.md
   - Test the numbers:
       - Meshes at production size: mesh.md
-      - Collectives: collectives.md
       - An accelerator's precision: precision.md
-      - Several hosts: hosts.md
-      - Colocated Python: colocated.md
-  - Debug:
-      - One replica at a time: lockstep.md
-      - Assertions in compiled code: chexify.md
+      - Hosts and colocated Python: hosts.md
+      - Debugging one replica: lockstep.md
   - Check the program:
-      - Shapes, trees and values: assertions.md
+      - Shapes, values and gradients: assertions.md
       - Shardings and replicas: sharding.md
       - Collectives, donation and recompiles: programs.md
       - Does it fit on the pod?: pod.md
-      - Layouts: layouts.md
-      - Executables and the cache: executables.md
+      - Layouts and executables: layouts.md
   - Write a suite:
-      - pytest, absl and scripts: pytest.md
-      - Variants: variants.md
+      - pytest, absl and variants: pytest.md
       - Dataclasses and types: dataclass.md
-  - Come from chex:
-      - Replacing chex everywhere: replace-chex.md
-      - What differs: chex.md
-      - Other libraries' suites: chex-suites.md
   - Look up:
       - API reference: reference.md
-      - Supported versions: support.md
-      - Differences from real devices: fidelity.md
+      - Fidelity and supported versions: fidelity.md
       - Performance: performance.md
   - Contribute:
       - Contributing: contributing.md

@@ -33,7 +33,7 @@ QUICK = {
     "mctx": Selection(1, ("mctx", "qtransforms")),
     "distrax": Selection(3, ("chain", "jittable", "normal")),
 }
-# Broken tests that chex drops and faketools fails. docs/chex-suites.md explains them.
+# Broken tests that chex drops and faketools fails. docs/chex.md explains them.
 SUITE_BUGS = re.compile(
     r"_src/distributions/(mvn_diag|normal|uniform)_test\.py::\w+::"
     r"test_sample_and_log_prob[0-4]"

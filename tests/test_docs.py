@@ -21,9 +21,7 @@ SCRIPTS = [
 SLOW = {
     "colocated_loader.py",
     "test_colocated_loader.py",
-    "symptoms.md",
     "hosts.md",
-    "colocated.md",
     "test_transformer.py",
     "transformer.py",
 }

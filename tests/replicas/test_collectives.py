@@ -15,7 +15,7 @@ import faketools
 
 REPLICAS, ROWS_IN, ROWS_OUT = 4, 12, 30
 GROUPS = [None, [[3, 0], [1, 2]]]
-# Before 0.12, JAX's rules for ragged_all_to_all have faults; see docs/collectives.md.
+# Before 0.12, JAX's rules for ragged_all_to_all have faults; see docs/fidelity.md.
 FAULTY_RULES = jax.__version_info__ < (0, 12)
 CHAIN = [(0, 1), (1, 2), (2, 3)]
 

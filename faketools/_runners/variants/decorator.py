@@ -41,7 +41,7 @@ def variants(
     """Runs a test once for each chosen variant, under absl, unittest or pytest.
 
     The test wraps the function that it checks in `self.variant`, or in its argument
-    `variant`. docs/variants.md lists the options that this takes.
+    `variant`. docs/pytest.md lists the options that this takes.
 
     Args:
         test_method: The test. Leave it out to get a decorator.
