@@ -15,6 +15,7 @@ from typing import NamedTuple, cast
 import jax
 from jax.sharding import Sharding
 
+from faketools._hardware import start_up
 from faketools._hardware.description import Hardware
 from faketools._hardware.memory import usable_bytes
 from faketools._jax.compiled.types import Client, Memory
@@ -22,6 +23,7 @@ from faketools._jax.hooks import devices as device_list
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names
 from faketools._jax.releases import single_device_sharding
+from faketools._jax.types import ModuleContext
 from faketools._util.shared_patch import SharedPatch
 
 
@@ -125,7 +127,11 @@ def as_jaxs_devices(client: Client) -> Iterator[None]:
     """Makes an adopted client JAX's default. Beside an accelerator, the CPU stays."""
     platform = _poses[client].hardware.lowering_platform
     cpu = client if platform == "cpu" else device_list.host_client()
-    with posing(), device_list.BACKEND.on(device_list.Backend(cpu, client)):
+    with (
+        posing(),
+        start_up.without_waiting(),
+        device_list.BACKEND.on(device_list.Backend(cpu, client)),
+    ):
         yield
 
 
@@ -240,6 +246,15 @@ def _memory_stats(original: Callable[..., object], device: jax.Device) -> object
     return {**stats, "bytes_limit": usable_bytes(hardware.chip)}
 
 
+def _backend_for_lowering(
+    original: Callable[..., object], context: ModuleContext, optional: bool = False
+) -> object:
+    """An adopted client takes programs for the CPU, whatever it says that it is."""
+    return (
+        context.backend if hardware_of(context.backend) else original(context, optional)
+    )
+
+
 def _platform_of_array(original: Callable[[jax.Array], str], array: jax.Array) -> str:
     device = array.sharding._internal_device_list[0]
     return str(device.platform) if device.client in _poses else original(array)
@@ -265,6 +280,7 @@ def _answering(_: None) -> Iterator[None]:
             (Names.device_repr, of_device(repr)),
             (Names.device_str, of_device(str)),
             (Names.device_memories, _memories),
+            (Names.lowering_backend, _backend_for_lowering),
             (Names.array_platform, _platform_of_array),
         ):
             stack.enter_context(wrapped(place, answer, innermost=True))

@@ -56,6 +56,23 @@ def parse(caller: str, name: object, slices: object = 1) -> Hardware:
         raise ValueError(f"{caller}: {error}") from None
 
 
+def of_family(caller: str, family: object, count: int) -> Hardware:
+    """Returns one slice of `count` devices of a kind, even if none can be booked."""
+    key = family.strip().lower() if isinstance(family, str) else ""
+    key = _OTHER_SPELLINGS.get(key, key)
+    if key in GPUS:
+        return Hardware(GPUS[key], count, 1, count, key)
+    if key not in TPUS:
+        raise ValueError(
+            f"{caller}: hardware must be a kind of device, without a size: one of "
+            f"{', '.join([*TPUS, *GPUS])}. Got {brief(family)}."
+        )
+    chip = TPUS[key] if count % 2 == 0 else dataclasses.replace(TPUS[key], devices=1)
+    chips = count // chip.devices
+    booked = (s for s in _shapes(_FAMILIES[key]) if math.prod(s) == chips)
+    return Hardware(chip, count, 1, count, key, next(booked, (chips, 1, 1)))
+
+
 def _parsed(name: str, slices: int) -> Hardware:
     if match := re.fullmatch(
         r"([\w-]+)(?:-(\d{1,9})|:(\d{1,9}(?:x\d{1,9})+))", name.lower()

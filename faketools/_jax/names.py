@@ -191,7 +191,8 @@ class Names:
     # Hosts.
     distributed_state = Name("distributed:global_state", "The client of the coordination service")
     make_gloo_tcp_collectives = Name("lib:_jax.make_gloo_tcp_collectives", "Collectives between hosts, on loopback only")
-    distributed_initialize = Name("jax.distributed:initialize", "Would wait for hosts that do not exist", takes="coordinator_address num_processes process_id local_device_ids cluster_detection_method initialization_timeout heartbeat_timeout_seconds shutdown_timeout_seconds coordinator_bind_address slice_index partition_index mtls_cert_file? mtls_key_file? mtls_ca_file? mtls_peer_uri_prefix? verify_secure_credentials?")
+    distributed_initialize = Name("distributed:global_state.initialize", "Would wait for hosts that do not exist")
+    distributed_xla_bridge = Name("distributed:xla_bridge", "Would say that it is too late to initialize")
     hosts_assert_equal = Name("jax.experimental.multihost_utils:assert_equal", "Would read what a dry run lacks", takes="in_tree fail_message")
     broadcast_one_to_all = Name("jax.experimental.multihost_utils:broadcast_one_to_all", "Would read what a dry run lacks", takes="in_tree is_source")
     colocated_cpu_devices = Name("jax.experimental.colocated_python.api:_colocated_cpu_devices_cached", "Finds the CPUs beside accelerators", takes="devices")
@@ -263,6 +264,7 @@ class Names:
     prim_requires_devices_during_lowering = Name("dispatch:prim_requires_devices_during_lowering", "Gives a check its devices")
     dot_general_bind = Name("jax.lax:dot_general_p.bind", "Sees a replica's product before it is stacked", takes="args params")
     to_xla_layout = Name("layout:Layout._to_xla_layout", "Would show tiles to the CPU's compiler", takes="self dtype")
+    platform_index_p = Name("lax.control_flow.conditionals:platform_index_p", "Chooses the branch of `platform_dependent`")
     ShardingContext = Name("sharding_impls:ShardingContext", "Lowers for one device")
     ir = Name("lib.mlir:ir", "MLIR's classes")
     passmanager = Name("lib.mlir:passmanager", "Runs Shardy's propagation")

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
         Primitive,
         Trace,
     )
-    from jax._src.interpreters.mlir import LoweringRuleContext
+    from jax._src.interpreters.mlir import LoweringRuleContext, ModuleContext
     from jax._src.source_info_util import SourceInfo
 else:
-    Aval = Equation = Jaxpr = object
+    Aval = Equation = Jaxpr = ModuleContext = object
     LoweringRuleContext = Primitive = SourceInfo = Trace = object
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Equation",
     "Jaxpr",
     "LoweringRuleContext",
+    "ModuleContext",
     "Primitive",
     "SourceInfo",
     "Trace",

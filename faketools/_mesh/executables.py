@@ -16,7 +16,7 @@ from faketools._jax.hooks.compiling import Compilation, Compile, on_compile
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.lookup import arguments_by_name
 from faketools._jax.names import Names, private
-from faketools._mesh import propagation
+from faketools._mesh import accelerator, propagation
 from faketools._mesh.lowering import (
     Folded,
     Program,
@@ -119,6 +119,7 @@ def _compile(compile: Compile, asked: Compilation) -> object:
     signature = propagation.propagate(module) if is_open else None
 
     device = real_device(device_list[0])
+    accelerator.drop_own_options(options, device.platform)
     options.num_partitions = 1
     options.device_assignment = private.DeviceAssignment.create(np.array([[device.id]]))
     build.allow_spmd_sharding_propagation_to_parameters = [False]

@@ -1,55 +1,65 @@
 """`fake_mesh`: a mesh of any size, computed on one CPU device."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
-from faketools._hardware import description, devices
+from faketools._hardware import description, devices, names
 from faketools._mesh.fold import fold
 from faketools._mesh.runtime import PATCHES
 from faketools._util.arguments import MAX_MESH_DEVICES, checked_count
 from faketools._util.lifecycle import Fake, PlainFake
 
 
-def fake_mesh(n: int, *, slices: int = 1) -> PlainFake:
-    """Gives JAX `n` stand-in devices, and computes for all of them on one CPU device.
+def fake_mesh(n: int | str, *, slices: int = 1) -> PlainFake:
+    """Gives JAX stand-in devices, and computes for all of them on one CPU device.
 
     Meshes, sharded `jit`, `shard_map` and `pmap` run unchanged, with real collectives,
-    and arrays keep the sharding that they would have. No device costs a thread.
-    Devices belong to the process, so all threads see them. Assertions about a compiled
-    program refuse, since the program is not the one that real devices would run.
+    and arrays keep the sharding that they would have. No device costs a thread. This
+    one process holds all the devices, and all its threads see them.
+
+    With a pod's name, the devices say that they are that pod's. Programs are lowered
+    for it, so they take its branches and meet its refusals. Kernels run in Pallas's
+    interpreters, and products are rounded as on that hardware.
 
     Args:
-        n: How many devices, from 1 to 65,536.
-        slices: How many slices of equal size they form, for hybrid meshes. Each device
-            has the `slice_index` of its slice.
+        n: A pod's name as for `fake_pod`, such as `v5p-256` or `h100-64`; or a number
+            of CPU devices, from 1 to 65,536.
+        slices: For a TPU pod, how many slices of that size there are. For a number,
+            how many equal slices the devices form. Each device has a `slice_index`.
 
     Returns:
         A fake, to use in a `with` block or as a decorator.
 
     Raises:
-        TypeError: `n` or `slices` is not an integer.
-        ValueError: `n` is out of range, or `slices` does not divide it.
+        TypeError: `n` is neither text nor an integer, or `slices` is no integer.
+        ValueError: There is no such pod, `n` is out of range, or `slices` does not
+            divide it.
 
     Example:
-        >>> with faketools.fake_mesh(4096):
-        ...     mesh = jax.make_mesh((512, 8), ("data", "model"))
+        >>> with faketools.fake_mesh("v5p-256"):
+        ...     mesh = jax.make_mesh((32, 4), ("data", "model"))
         ...     rows = jax.NamedSharding(mesh, jax.P("data"))
-        ...     x = jax.device_put(np.ones(1024), rows)
-        ...     print(jax.typeof(x * 2), x.addressable_shards[0].data)
-        float32[1024@data] [1. 1.]
+        ...     x = jax.device_put(np.ones(64), rows)
+        ...     print(jax.default_backend(), jax.typeof(x * 2))
+        tpu float32[64@data]
     """
-    count = checked_count("fake_mesh", "n", n, MAX_MESH_DEVICES)
-    slice_count = checked_count("fake_mesh", "slices", slices, count)
-    if count % slice_count:
-        raise ValueError(
-            f"fake_mesh: {count} devices cannot form {slice_count} equal slices."
+    if isinstance(n, str) and not n.strip().isdecimal():
+        hardware = names.parse("fake_mesh", n, slices)
+    else:
+        n = checked_count(
+            "fake_mesh", "n", int(n) if isinstance(n, str) else n, MAX_MESH_DEVICES
         )
-    name = f"fake_mesh({count}" + (f", slices={slices})" if slice_count > 1 else ")")
+        hardware = description.cpus(n, checked_count("fake_mesh", "slices", slices, n))
+        if n % slices:
+            raise ValueError(
+                f"fake_mesh: {n} devices cannot form {slices} equal slices."
+            )
+    name = f"fake_mesh({n!r}" + (f", slices={slices})" if slices > 1 else ")")
+    return Fake(name, functools.partial(mesh_of, hardware))
 
-    @contextlib.contextmanager
-    def activate() -> Iterator[None]:
-        client = devices.client_for(description.cpus(count, slice_count))
-        with PATCHES.on(fold), devices.as_jaxs_devices(client):
-            yield
 
-    return Fake(name, activate)
+@contextlib.contextmanager
+def mesh_of(hardware: description.Hardware) -> Iterator[None]:
+    with PATCHES.on(fold), devices.as_jaxs_devices(devices.client_for(hardware)):
+        yield

@@ -15,7 +15,7 @@ from faketools._util.prng_keys import is_key, is_key_dtype
 
 
 def fold(
-    jaxpr: Jaxpr, args: Sequence[jax.Array], spreads: dict[int, Spread]
+    jaxpr: Jaxpr, args: Sequence[jax.Array], spreads: dict[int, Spread], platform: str
 ) -> Results:
     """Applies `jaxpr` to whole arrays, or where devices differ, to what each holds."""
     inputs = [
@@ -23,7 +23,7 @@ def fold(
         for i, (x, aval) in enumerate(zip(args, jaxpr.in_avals, strict=True))
     ]
     with jax.named_scope(SCOPE):
-        values = whole_program.evaluate(jaxpr, inputs, "cpu")
+        values = whole_program.evaluate(jaxpr, inputs, platform)
     results = list(zip(values, jaxpr.out_avals, strict=True))
     return Results(
         [whole_program.folded(*each) for each in results],

@@ -12,12 +12,13 @@ import jax
 
 from faketools._hardware.devices import hardware_of
 from faketools._jax import meshes
-from faketools._jax.compiled.types import LoweringParameters, LoweringResult, Module
-from faketools._jax.hooks.lowering import on_lowering
+from faketools._jax.compiled.types import LoweringResult, Module
+from faketools._jax.hooks.lowering import Rules, on_lowering, overriding
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
+from faketools._mesh import accelerator
 from faketools._mesh.array import Axes
 
 # JAX cannot lower these for a CPU. The engine runs them, so a placeholder will do.
@@ -61,7 +62,7 @@ class Results(NamedTuple):
 
 
 # Applies a jaxpr to whole arrays, some of which (by index) are spread.
-Fold = Callable[[Jaxpr, Sequence[jax.Array], dict[int, Spread]], Results]
+Fold = Callable[..., Results]
 # Which arguments or results are spread, by index, and over what.
 SpreadValues = tuple[tuple[int, Axes], ...]
 
@@ -132,21 +133,25 @@ def _lower(
     /,
     **options: Any,
 ) -> LoweringResult:
-    parameters = options["lowering_parameters"]
-    has_primitive = private.jaxpr_has_primitive
-    if not (
-        hardware_of(options["backend"])
-        and tuple(options["platforms"]) == ("cpu",)
-        and not parameters.for_export
-        and (
-            options.get("num_partitions", 1) > 1
-            or has_primitive(jaxpr.jaxpr, "shard_map")
-        )
+    hardware = hardware_of(options["backend"])
+    platform = hardware.lowering_platform if hardware else ""
+    if (
+        tuple(options["platforms"]) != (platform,)
+        or options["lowering_parameters"].for_export
     ):
         return original(name, jaxpr, **options)
+    has_primitive = private.jaxpr_has_primitive
+    needs_folding = options.get("num_partitions", 1) > 1 or has_primitive(
+        jaxpr.jaxpr, "shard_map"
+    )
+    if platform == "cpu" and not needs_folding:
+        return original(name, jaxpr, **options)
     with _shardy_on() as was_on:
-        for_mesh = {**options, "lowering_parameters": _with_placeholders(parameters)}
-        real = original(name, jaxpr, **for_mesh)
+        placeholders = _placeholders() if platform == "cpu" else ()
+        real = original(name, jaxpr, **overriding(options, placeholders))
+    if platform != "cpu":
+        rules = accelerator.lowering_rules(platform)
+        options = {**overriding(options, rules), "platforms": ("cpu",)}
     if has_primitive(jaxpr.jaxpr, "custom_partitioning") and (
         "@CustomSPMDPartitioning" in str(real.module)
     ):
@@ -160,7 +165,12 @@ def _lower(
     def fold_for(spread: SpreadValues) -> Folded | None:
         if (source := weak_jaxpr()) is None:
             return None
-        on_one, spread_results = _trace(fold, source, options, spread)
+        if not needs_folding:
+            with _no_warning_on_donation(options["donated_args"]):
+                lowered = original(name, source, **options)
+            return Folded(lowered.module, lowered.host_callbacks, lowered.keepalive)
+        folding = functools.partial(fold, platform=platform)
+        on_one, spread_results = _trace(folding, source, options, spread)
         with meshes.no_mesh(), _no_warning_on_donation(options["donated_args"]):
             lowered = original(name, on_one, **_for_one_device(on_one, options))
         return Folded(
@@ -196,13 +206,9 @@ def _shardy_on() -> Iterator[bool]:
         yield False
 
 
-def _with_placeholders(parameters: LoweringParameters) -> LoweringParameters:
-    parallel = private.collectives
-    rules: Any = (
-        *(parameters.override_lowering_rules or ()),
-        *((getattr(parallel, name, None), _placeholder) for name in _NOT_FOR_CPUS),
-    )
-    return dataclasses.replace(parameters, override_lowering_rules=rules)
+def _placeholders() -> Rules:
+    found = (Names.collectives.member(name) for name in _NOT_FOR_CPUS)
+    return tuple((each.value, _placeholder) for each in found if each.exists)
 
 
 def _placeholder(

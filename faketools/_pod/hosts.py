@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
+from faketools._hardware import start_up
 from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.devices import on_memory_stats
 from faketools._jax.hooks.patch import changed, patched, wrapped
@@ -27,7 +28,7 @@ def as_first_host() -> Iterator[None]:
             changed(Names.compiler_crosses_hosts, lambda _: True, is_new=True),
             on_memory_stats(_memory_stats),
             # These would wait for a coordinator or for hosts that do not exist.
-            wrapped(Names.distributed_initialize, _skip),
+            start_up.without_waiting(),
             wrapped(Names.hosts_assert_equal, _skip),
             wrapped(Names.broadcast_one_to_all, _own_values),
         ):

@@ -14,6 +14,9 @@ from faketools._jax.types import Jaxpr, Primitive
 Lower = Callable[..., LoweringResult]
 """Takes a program's name, its jaxpr, and JAX's options by keyword."""
 
+Rules = tuple[tuple[Primitive, Wrapper], ...]
+"""Lowering rules, each with its primitive."""
+
 
 class Subscriber(Protocol):
     def __call__(
@@ -25,6 +28,14 @@ def on_lowering(
     subscriber: Subscriber, *, runtime: bool = False
 ) -> AbstractContextManager[None]:
     return wrapped(Names.lower_jaxpr_to_module, subscriber, innermost=runtime)
+
+
+def overriding(options: dict[str, Any], rules: Rules) -> dict[str, Any]:
+    """Returns the options of a lowering in which `rules` take the place of JAX's."""
+    parameters = options["lowering_parameters"]
+    rules = (*(parameters.override_lowering_rules or ()), *rules)
+    parameters = dataclasses.replace(parameters, override_lowering_rules=rules)
+    return {**options, "lowering_parameters": parameters}
 
 
 def on_rule(
