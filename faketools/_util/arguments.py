@@ -32,3 +32,12 @@ def checked_count(function: str, name: str, value: object, limit: int) -> int:
     if not 1 <= count <= limit:
         raise ValueError(f"{function}: {name} must be from 1 to {limit}, got {count}.")
     return count
+
+
+def platform_name(given: object) -> str:
+    """Spells a platform as its devices do: "TPU" gives "tpu", and "cuda" gives "gpu".
+
+    What is no platform comes back as text, for the caller to refuse.
+    """
+    name = str(given).strip().lower()
+    return "gpu" if name in ("cuda", "rocm") else name

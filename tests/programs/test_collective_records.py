@@ -165,7 +165,10 @@ def test_max_bytes_that_cannot_be_checked(square):
     for limits, why in [
         ({"d": "1GiB"}, "are not known"),
         ({"data": 1}, "Its axes are 'd', 'm'"),
-        *(({"m": size}, "a size must be") for size in (-1, 1.5, True, "1 GiBs", None)),
+        *(
+            ({"m": size}, "a size must be")
+            for size in (-1, np.nan, True, "1 GiBs", None)
+        ),
         *((limits, "must map") for limits in ({}, 100, "1GiB")),
     ]:
         with pytest.raises(ft.MisuseError, match=why):

@@ -43,7 +43,7 @@ def assert_collectives(
     collective_reduce: int | range = _NONE,
     send: int | range = _NONE,
     recv: int | range = _NONE,
-    max_bytes: Mapping[Hashable, int | str] | None = None,
+    max_bytes: Mapping[Hashable, float | str] | None = None,
     **options: Unpack[Options],
 ) -> None:
     """Checks the collectives of a partitioned program: how many, and how large.

@@ -51,9 +51,8 @@ def assert_max_memory(
         Traceback (most recent call last):
         AssertionError: assert_max_memory: ... needs 8.0 MiB on each device, ...
     """
-    is_whole = isinstance(limit, float) and limit.is_integer()  # Such as 16e9.
     try:
-        allowed = parse_size(int(limit) if is_whole else limit)
+        allowed = parse_size(limit)
     except ValueError as error:
         raise Misuse(f"limit: {error}") from None
     try:

@@ -11,10 +11,9 @@ from faketools._jax.hooks.compiling import (
     known_platforms,
     on_compile,
 )
+from faketools._util.arguments import platform_name
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import brief
-
-_GPUS = ("cuda", "rocm")
 
 
 class _Restriction(NamedTuple):
@@ -38,8 +37,7 @@ _RESTRICTIONS: SharedPatch[_Restriction] = SharedPatch(lambda _: on_compile(_ref
 
 def _platforms(name: str, given: Iterable[str] | str) -> frozenset[str]:
     several = isinstance(given, Iterable) and not isinstance(given, str)
-    names = [str(each).lower() for each in (given if several else [given])]
-    platforms = frozenset("gpu" if each in _GPUS else each for each in names)
+    platforms = frozenset(map(platform_name, given if several else [given]))
     if unknown := platforms - known_platforms():
         raise ValueError(
             f"restrict_backends: {name} has {brief(sorted(unknown))}, but platforms "

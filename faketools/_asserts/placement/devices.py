@@ -19,14 +19,15 @@ from faketools._asserts.common.shape_patterns import checked_index
 from faketools._asserts.placement.readable import DELETED
 from faketools._asserts.placement.sharding_text import devices_of
 from faketools._jax.tracers import peel
+from faketools._util.arguments import platform_name
 from faketools._util.text import brief, counted, device_names
 
 
 def _check_count(n: int, platform: str, backend: str | None, or_more: bool) -> None:
     try:
-        devices = jax.devices(backend)
+        devices = jax.devices(backend.lower() if isinstance(backend, str) else backend)
     except RuntimeError as error:
-        if (n <= 0 if or_more else n == 0) and backend in ("gpu", "tpu"):
+        if (n <= 0 if or_more else n == 0) and platform_name(backend) in ("gpu", "tpu"):
             return
         raise Failure(f"backend {backend!r} is not available: {error}") from None
     found = [device.platform for device in devices].count(platform)
@@ -61,8 +62,8 @@ def assert_devices_available(
     Example:
         >>> faketools.assert_devices_available(1, "cpu", not_less_than=True)
     """
-    platform = devtype.lower() if isinstance(devtype, str) else None
-    if platform is None or platform not in ("cpu", "gpu", "tpu"):
+    platform = platform_name(devtype)
+    if platform not in ("cpu", "gpu", "tpu"):
         raise Misuse(f"devtype must be 'cpu', 'gpu' or 'tpu', got {brief(devtype)}.")
     n = checked_index("n", n)
     if not_less_than is not False:
@@ -208,9 +209,10 @@ def assert_tree_is_on_device(
     Example:
         >>> faketools.assert_tree_is_on_device({"w": jnp.ones(2)}, platform="cpu")
     """
-    platforms = [platform] if isinstance(platform, str) else platform
-    if not isinstance(platforms, Iterable) or not platforms:
+    given = [platform] if isinstance(platform, str) else platform
+    if not isinstance(given, Iterable) or not given:
         raise Misuse(f"platform must be a name or names, got {brief(platform)}.")
+    platforms = list(map(platform_name, given))
     if device is not None and not hasattr(device, "platform"):
         raise Misuse(f"device must be a JAX device, got {brief(device)}.")
 

@@ -48,6 +48,11 @@ def test_a_limit_must_be_a_size(limit):
         ft.assert_max_memory(jax.jit(step).lower(STATE), limit)
 
 
+@pytest.mark.parametrize("limit", [0.9 * 2**40, np.float32(1e12), "1e12 b", ".5TiB"])
+def test_a_limit_as_people_type_it(limit):
+    ft.assert_max_memory(jax.jit(step).lower(STATE), limit)
+
+
 def test_what_is_not_a_real_program_is_refused():
     with pytest.raises(TypeError, match="Lowered or a Compiled"):
         ft.assert_max_memory(step, "1GiB")

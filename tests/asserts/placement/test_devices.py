@@ -69,3 +69,11 @@ def test_restrict_backends():
 def test_bad_restriction(bad):
     with pytest.raises(ValueError, match="restrict_b"), ft.restrict_backends(**bad):
         pass
+
+
+def test_platforms_as_people_type_them():
+    ft.assert_devices_available(0, "CUDA", "Cuda")
+    ft.assert_devices_available(1, "CPU", "CPU", not_less_than=True)
+    ft.assert_tree_is_on_device(jax.numpy.ones(1), platform=["TPU", "CPU"])
+    with fails("expected one gpu"):
+        ft.assert_tree_is_on_device(jax.numpy.ones(1), platform="cuda")
