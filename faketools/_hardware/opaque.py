@@ -1,0 +1,169 @@
+"""Makes an accelerator's module acceptable to the CPU's compiler, though not runnable.
+
+What only the accelerator has (kernels, library calls, transfers to the host) becomes a
+custom call with the same operands and results, whose handler does nothing.
+"""
+
+import functools
+import json
+import re
+from typing import NamedTuple
+
+import jax
+
+from faketools._jax.compiled.types import Module, Operation
+from faketools._jax.lookup import Name
+from faketools._jax.names import private
+
+_CUSTOM_CALL_TARGETS = Name(
+    "lib:xla_client.custom_call_targets", "Finds a handler that takes any operands"
+)
+
+_TARGET, _BATCHED_TARGET = "faketools_opaque", "faketools_opaque_batched"
+_IN_TEXT = re.compile(
+    rf'"{_TARGET}\w*"(.*), backend_config=\{{original = (\d+) : i64\}}'
+)
+# XLA's passes know these by name, on every platform.
+_BUILT_IN = re.compile(
+    r"(mhlo|stablehlo|xla\.sdy)\..*|Sharding|SPMD\w+|CustomSPMDPartitioning"
+    r"|InspectSharding|LayoutConstraint|annotate_device_placement|shape_assertion"
+    r"|(Approx)?TopK|Qr|Eigh|ProductOfElementaryHouseholderReflectors"
+)
+_NOT_ON_CPUS = ("stablehlo.send", "stablehlo.recv", "stablehlo.collective_broadcast")
+_TILES = re.compile(r":[^}]*")
+_FFI = 4  # StableHLO's number for the typed calling convention.
+
+
+class Original(NamedTuple):
+    """What an opaque call stands for, as XLA would print it."""
+
+    target: str
+    config: str
+
+
+def for_the_cpu(module: Module) -> tuple[Module, list[Original]]:
+    """Returns a copy of `module` that a CPU compiles, and what was taken out of it."""
+    _register_targets()
+    ir, originals = private.ir, list[Original]()
+    with module.context, module.operation.location:
+        copy = ir.Module.create()
+        for name in module.operation.attributes:
+            copy.operation.attributes[name] = module.operation.attributes[name]
+        for each in module.body.operations:
+            each.operation.clone(ir.InsertionPoint(copy.body))
+        for operation in _operations(copy):
+            attributes = operation.attributes
+            if operation.name in _NOT_ON_CPUS:
+                operation = _as_custom_call(operation)
+            if operation.name == "stablehlo.custom_call":
+                if not _BUILT_IN.fullmatch(
+                    operation.attributes["call_target_name"].value
+                ):
+                    _make_opaque(operation, originals)
+            elif operation.name == "func.func":
+                _drop_tiles(operation)
+            elif "algorithm" in attributes and "dot" in operation.name:
+                del attributes["algorithm"]  # A CPU has few of them.
+    return copy, originals
+
+
+def restored(text: str, originals: list[Original]) -> str:
+    """Gives the opaque calls in a compiled program's text their own names back."""
+
+    def restore(call: re.Match[str]) -> str:
+        target, config = originals[int(call[2])]
+        return f'"{target}"{call[1]}' + (f", backend_config={config}" if config else "")
+
+    return _IN_TEXT.sub(restore, text) if originals else text
+
+
+@functools.cache
+def _register_targets() -> None:
+    handler = _CUSTOM_CALL_TARGETS.value("cpu")["dce_sink"]
+    for name in (_TARGET, _BATCHED_TARGET):
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    jax.ffi.register_ffi_target_as_batch_partitionable(_BATCHED_TARGET)
+
+
+def _operations(module: Module) -> list[Operation]:
+    found, advance = [], private.ir.WalkResult.ADVANCE
+
+    def note(operation: Operation) -> object:
+        found.append(operation)
+        return advance
+
+    module.operation.walk(note)
+    return found
+
+
+def _as_custom_call(operation: Operation) -> Operation:
+    ir, old = private.ir, operation.attributes
+    name = operation.name.removeprefix("stablehlo.").replace("_", "-")
+    if "is_host_transfer" in old and old["is_host_transfer"].value:
+        name = "host_callback"
+    attributes = {
+        "call_target_name": ir.StringAttr.get(name),
+        "has_side_effect": ir.BoolAttr.get(name != "collective-broadcast"),
+    }
+    if "sdy.sharding" in old:
+        attributes["sdy.sharding"] = old["sdy.sharding"]
+    call: Operation = ir.Operation.create(
+        "stablehlo.custom_call",
+        [result.type for result in operation.results],
+        list(operation.operands),
+        attributes,
+        loc=operation.location,
+        ip=ir.InsertionPoint(operation),
+    ).operation
+    for before, after in zip(operation.results, call.results, strict=True):
+        before.replace_all_uses_with(after)
+    operation.erase()
+    return call
+
+
+def _make_opaque(call: Operation, originals: list[Original]) -> None:
+    ir, attributes, config = private.ir, call.attributes, ""
+    for name in ("backend_config", "mhlo.backend_config"):
+        if name in attributes:
+            config = _config_text(attributes[name]) or config
+            del attributes[name]
+    if "called_computations" in attributes:
+        del attributes["called_computations"]
+    # JAX gives this to the library calls that XLA may split along their batch.
+    is_batched = "mhlo.frontend_attributes" in attributes and (
+        "num_batch_dims" in attributes["mhlo.frontend_attributes"]
+    )
+    number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(originals))
+    originals.append(Original(attributes["call_target_name"].value, config))
+    target = _BATCHED_TARGET if is_batched else _TARGET
+    attributes["call_target_name"] = ir.StringAttr.get(target)
+    attributes["api_version"] = ir.IntegerAttr.get(
+        ir.IntegerType.get_signless(32), _FFI
+    )
+    attributes["backend_config"] = ir.DictAttr.get({"original": number})
+
+
+def _config_text(config: object) -> str:
+    if not isinstance(config, private.ir.StringAttr):
+        return str(config)
+    text: str = config.value_bytes.decode("latin-1")
+    return text.replace("\n", " ") if text[:1] in "{" else json.dumps(text)
+
+
+def _drop_tiles(function: Operation) -> None:
+    """The CPU's compiler can abort on a tiled layout. The order of dimensions stays."""
+    ir = private.ir
+
+    def untiled(name: str, value: object) -> object:
+        if name != "mhlo.layout_mode":
+            return value
+        return ir.StringAttr.get(_TILES.sub("", ir.StringAttr(value).value))
+
+    for side in ("arg_attrs", "res_attrs"):
+        if side in function.attributes:
+            function.attributes[side] = ir.ArrayAttr.get(
+                [
+                    ir.DictAttr.get({a.name: untiled(a.name, a.attr) for a in each})
+                    for each in function.attributes[side]
+                ]
+            )

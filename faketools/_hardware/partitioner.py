@@ -1,0 +1,139 @@
+"""Compiles a program for any number of devices with the CPU's compiler, to read it.
+
+Shardings, donation, collectives and errors are decided by XLA's partitioner, which all
+platforms share, and which needs no devices.
+"""
+
+import functools
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from faketools._errors import UnsupportedJaxError
+from faketools._hardware import opaque
+from faketools._jax.compiled.types import Client, CompileOptions, Module
+from faketools._jax.hooks.devices import make_cpu_client
+from faketools._jax.lookup import Name
+from faketools._jax.names import private
+from faketools._util.arguments import MAX_DEVICES
+
+_DISTRIBUTED_CLIENT = Name(
+    "lib:_jax.get_distributed_runtime_client", "Lets a CPU compile for many devices"
+)
+_IR_CONTEXT = Name("interpreters.mlir:make_ir_context", "Parses a module")
+
+_lock = threading.Lock()
+_with_devices: list[Client] = []
+
+
+class Partitioned:
+    """Answers as XLA's executable does, for one device's share. It cannot run."""
+
+    def __init__(self, executable: Any, originals: list[opaque.Original]) -> None:
+        self._executable, self._originals = executable, originals
+
+    def get_hlo_text(self) -> str:
+        modules = self._executable.hlo_modules()
+        text = "\n\n".join(module.to_string() for module in modules)
+        return opaque.restored(text, self._originals)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
+
+
+def needs_devices() -> bool:
+    """Whether this JAX compiles only for CPU devices that exist, as 0.10 does."""
+    return not _compiles_without_devices()
+
+
+def refusal(count: int) -> str | None:
+    """Returns why no program can be partitioned for `count` devices, if none can."""
+    if count <= MAX_DEVICES or not needs_devices():
+        return None
+    return (
+        f"JAX {jax.__version__} can partition a program for at most {MAX_DEVICES} "
+        f"devices without an accelerator's compiler, and this one has {count}. Use "
+        "JAX 0.12 or later, or a smaller mesh"
+    )
+
+
+def partition(module: Module, options: CompileOptions, platform: str) -> Partitioned:
+    """Compiles `module`, which was lowered for `platform`. No argument is changed.
+
+    Raises:
+        jax.errors.JaxRuntimeError: XLA refuses the program.
+        UnsupportedJaxError: There is a `refusal` for so many devices.
+    """
+    count = options.num_partitions
+    if reason := refusal(count):
+        raise UnsupportedJaxError(f"{reason}.")
+    originals: list[opaque.Original] = []
+    if platform != "cpu":
+        module, originals = opaque.for_the_cpu(module)
+    options = _for_the_cpu(options, platform)
+    if needs_devices():
+        client = _client_with(count)
+        options.device_assignment = private.DeviceAssignment.create(
+            np.arange(count)[None]
+        )
+        devices = private.DeviceList(tuple(client.devices()[:count]))
+        return Partitioned(client.compile_and_load(module, devices, options), originals)
+    client = _client(many=count > MAX_DEVICES)
+    devices = private.DeviceList(tuple(client.devices()))
+    return Partitioned(client.compile(module, devices, options), originals)
+
+
+def _for_the_cpu(given: CompileOptions, platform: str) -> CompileOptions:
+    options: CompileOptions = private.get_compile_options(
+        num_replicas=1, num_partitions=given.num_partitions, detailed_logging=False
+    )
+    if platform != "tpu":  # Only libtpu knows the names of its options.
+        options.env_option_overrides = given.env_option_overrides
+    build = options.executable_build_options
+    for name in (
+        "allow_spmd_sharding_propagation_to_output",
+        "allow_spmd_sharding_propagation_to_parameters",
+        "use_shardy_partitioner",
+    ):
+        setattr(build, name, getattr(given.executable_build_options, name))
+    # The machine code is never run. XLA's own passes do not depend on this.
+    build.debug_options.xla_backend_optimization_level = 0
+    build.debug_options.xla_llvm_disable_expensive_passes = True
+    return options
+
+
+@functools.cache
+def _compiles_without_devices() -> bool:
+    """No attribute tells, since it depends on what is linked into jaxlib."""
+    client = _client(many=False)
+    empty = private.ir.Module.parse("func.func @main() { return }", _IR_CONTEXT.value())
+    options = private.get_compile_options(num_replicas=1, num_partitions=1)
+    try:
+        client.compile(empty, private.DeviceList(tuple(client.devices())), options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+@functools.cache
+def _client(*, many: bool) -> Client:
+    if not many:
+        return make_cpu_client(1)
+    # XLA takes devices beyond MAX_DEVICES for other processes', and refuses those
+    # unless the client has collectives. These bind to loopback, and are never
+    # connected: that would happen when a program runs.
+    unconnected = _DISTRIBUTED_CLIENT.value(
+        "127.0.0.1:0", 0, shutdown_on_destruction=False
+    )
+    collectives = private.make_gloo_tcp_collectives(unconnected, hostname="127.0.0.1")
+    return make_cpu_client(1, collectives=collectives)
+
+
+def _client_with(count: int) -> Client:
+    """Each device costs threads, so only the largest client so far is kept."""
+    with _lock:
+        if not _with_devices or _with_devices[0].device_count() < count:
+            _with_devices[:] = [make_cpu_client(count)]
+        return _with_devices[0]
