@@ -4,6 +4,7 @@
 with the order of a set.
 """
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -11,6 +12,7 @@ import hashlib
 import json
 import math
 import sys
+import threading
 import types
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
@@ -22,6 +24,7 @@ from numpy.typing import NDArray
 
 from faketools._asserts.common import leaves
 from faketools._asserts.compare import device_copies
+from faketools._asserts.placement.attributes import attributes_of, is_own
 from faketools._asserts.placement.readable import why_unreadable
 from faketools._asserts.placement.sharding_text import (
     devices_of,
@@ -33,7 +36,9 @@ from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.text import brief, describe, device_names
 
 STATIC = ".<static>"
-_OPAQUE = "opaque"
+ATTRIBUTES = ""  # It adds nothing to the paths of the attributes beneath it.
+_OPAQUE = "cannot be looked into: leave it out, or pass its fields"
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = (type(None), int, float, complex, str, bytes, enum.Enum, np.dtype)
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
 
@@ -94,12 +99,28 @@ class Summary:
 
     def _add(self, value: object, path: str, *, in_tree: bool) -> str:
         """Returns a value's digest. `in_tree` is false in leaves and static data."""
-        if in_tree:
-            return self._store(self._tree_node(value, path))
-        if id(value) not in self._seen:
+        is_new = id(value) not in self._seen
+        if is_new:
             self._seen[id(value)] = value, self._cycle
-            self._seen[id(value)] = value, self._store(self._node(value, path))
-        return self._seen[id(value)][1]
+        elif not in_tree:
+            return self._seen[id(value)][1]
+        node = self._tree_node(value, path) if in_tree else self._node(value, path)
+        digest = self._store(self._with_attributes(node, value, path))
+        if is_new:
+            self._seen[id(value)] = value, digest
+        return digest
+
+    def _with_attributes(self, node: Node, value: object, path: str) -> Node:
+        """Adds what an object holds beside its items, fields or children."""
+        parts = {
+            key: self._add(attribute, path + key, in_tree=False)
+            for key, attribute in attributes_of(value).items()
+            if key not in node.parts
+        }
+        if not parts:
+            return node
+        rest = self._store(Node("attributes", "", parts, node.is_container))
+        return node._replace(parts=node.parts | {ATTRIBUTES: rest})
 
     def _store(self, node: Node) -> str:
         digest = _text_digest(json.dumps(node, sort_keys=True))
@@ -115,13 +136,13 @@ class Summary:
         node = self._node(value, path)
         if isinstance(value, jax.ShapeDtypeStruct):
             self.unreadable.append((path, node.text, "has no values"))
-        elif node.content == _OPAQUE and not callable(value):
-            problem = "cannot be looked into: leave it out, or pass its fields"
-            self.unreadable.append((path, describe(value), problem))
+        elif isinstance(value, _LOCKS):
+            self.unreadable.append((path, describe(value), _OPAQUE))
         return node
 
     def _pytree_node(self, value: object, path: str, *, in_tree: bool) -> Node | None:
-        if (found := leaves.children(value)) is None:
+        # JAX objects to an iterator as a leaf.
+        if isinstance(value, Iterator) or (found := leaves.children(value)) is None:
             return None
         children, (kind, static) = found
         parts = {
@@ -140,7 +161,10 @@ class Summary:
             return self._array_node(without_derivatives(value), path)
         if isinstance(value, _ATOMS):
             return Node(brief(value), _text_digest(repr(value)), {}, False)
-        if name := _importable_name(value):
+        if isinstance(value, _LOCKS):  # It has no value that could differ.
+            return Node(_name(value), "", {}, False)
+        name = _importable_name(value)
+        if name and not (isinstance(value, types.FunctionType) and is_own(value)):
             return Node(name, "", {}, False)
         if isinstance(value, jax.Device):
             return Node(device_names([value]), "", {}, False)
@@ -153,25 +177,29 @@ class Summary:
             node := self._pytree_node(value, path, in_tree=False)
         ):
             return node
-        text = _name(value)
+        text = name or _name(value)
         try:
             fields = dict(self._fields(value, path))
-        except Exception:  # A lock, an open file or the like cannot be pickled.
-            return Node(text, _OPAQUE, {}, False)
+        except Exception:  # An open file, a generator or the like cannot be pickled.
+            self.unreadable.append((path, describe(value), _OPAQUE))
+            return Node(text, "", {}, False)
         parts = {k: self._add(x, path + k, in_tree=False) for k, x in fields.items()}
-        return Node(text, _code_digest(value), parts, is_record and not callable(value))
+        code = _code_digest(value) if callable(value) else ""
+        return Node(text, code, parts, is_record and not callable(value))
 
     def _fields(self, value: object, path: str) -> Iterator[tuple[str, object]]:
         if isinstance(value, type):
             return
         if dataclasses.is_dataclass(value):
-            names = [field.name for field in dataclasses.fields(value) if field.compare]
+            names = [field.name for field in dataclasses.fields(value)]
             yield from ((f".{name}", getattr(value, name, None)) for name in names)
         elif isinstance(value, Mapping):
             for key, item in value.items():
                 plain = isinstance(key, _ATOMS)
                 name = repr(key) if plain else self._add(key, path, in_tree=False)
                 yield f"[{name}]", item
+            if isinstance(value, collections.OrderedDict):
+                yield ".keys()", list(value)
         elif isinstance(value, tuple | list):
             yield from ((f"[{i}]", item) for i, item in enumerate(value))
         elif isinstance(value, np.ma.MaskedArray):
@@ -269,6 +297,9 @@ def _code_digest(value: object) -> str:
     if isinstance(value, types.CodeType):
         constants = list(map(_code_digest, value.co_consts))
         return _text_digest(repr((value.co_code, value.co_names, constants)))
+    if isinstance(value, tuple | frozenset):  # As constants of the code.
+        items = list(map(_code_digest, value))
+        return _text_digest(repr(items if isinstance(value, tuple) else sorted(items)))
     return repr(value) if isinstance(value, _ATOMS) else ""
 
 
@@ -278,7 +309,9 @@ def _pickled_state(value: object) -> dict[str, object]:
     if isinstance(reduced, str):
         return {".<name>": reduced}
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    fields: dict[str, object] = {".<arguments>": arguments}
+    fields: dict[str, object] = {
+        ".<arguments>": [each for each in arguments if each is not type(value)]
+    }
     if isinstance(state, dict):
         fields |= {f".{name}": field for name, field in state.items()}
     else:

@@ -7,7 +7,7 @@ from typing import Unpack
 import jax
 
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
-from faketools._asserts.placement.digests import STATIC, Node, Summary
+from faketools._asserts.placement.digests import ATTRIBUTES, STATIC, Node, Summary
 from faketools._asserts.placement.host_exchange import exchange
 from faketools._asserts.placement.sharding_text import numbered
 from faketools._jax.unknowns import Aspect, why_unknown
@@ -37,7 +37,8 @@ def assert_hosts_agree(tree: object, **options: Unpack[Options]) -> None:
 
     Args:
         tree: Arrays, numbers, strings, sets, dataclasses and other objects that can
-            be pickled. Functions are compared by name, code and closure.
+            be pickled, with all their attributes. Functions are compared by name, code
+            and closure.
         **options: The options that every assertion takes.
 
     Raises:
@@ -107,12 +108,16 @@ def _differences(
         return
     is_container = all(node.is_container for node in here.values())
     keys = dict.fromkeys(key for node in here.values() for key in node.parts)
-    keys_differ = len({frozenset(n.parts.keys() - {STATIC}) for n in here.values()}) > 1
-    for key in keys:
-        if key == STATIC and keys_differ:  # It lists the keys, which have their rows.
+    own_keys = (n.parts.keys() - {STATIC, ATTRIBUTES} for n in here.values())
+    keys_differ = len(set(map(frozenset, own_keys))) > 1
+    found = False
+    for key in sorted(keys, key=lambda key: key == ATTRIBUTES):
+        # Static data lists the keys, and attributes hold the children once more.
+        if (key == STATIC and keys_differ) or (key == ATTRIBUTES and found):
             continue
         parts = {host: node.parts.get(key) for host, node in here.items()}
         for row in _differences(nodes, path + key, parts):
+            found = True
             yield row
             if not is_container:
                 return

@@ -1,10 +1,12 @@
 """`assert_hosts_agree`, and `assert_shards_differ` across hosts, on real processes."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 import pathlib
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -153,6 +155,52 @@ def cyclic(value):
     return space
 
 
+def seeded(value, seed):
+    object.__setattr__(value, "seed", seed)
+    return value
+
+
+def subclass(base, **attributes):
+    return type("Own", (base,), {"__module__": __name__, **attributes})
+
+
+@dataclasses.dataclass
+class Uncompared:
+    seed: int = dataclasses.field(compare=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    first: int = 0
+    second: int = 1
+
+
+def module_with(seed):
+    module = types.ModuleType("settings")
+    module.__file__ = __file__
+    return seeded(module, seed)
+
+
+def with_default(seed):
+    with_default.__defaults__ = (seed,)
+    return with_default
+
+
+HOLDERS = [
+    Config,
+    Pair,
+    lambda: Labelled("a"),
+    collections.OrderedDict,
+    lambda: subclass(dict)(rate=0.1),
+    lambda: subclass(dict, __slots__=("seed",))(),
+    lambda: subclass(collections.namedtuple("Point", "x"))(1),
+    lambda: np.ones(2).view(subclass(np.ndarray)),
+    lambda: scaled(2),
+    *map(subclass, (list, tuple, set, str, float, collections.UserDict)),
+]
+
+
 @pytest.mark.parametrize(
     ("make", "path"),
     [
@@ -180,6 +228,15 @@ def cyclic(value):
         (lambda i: Labelled([None, "a"][i]), ".<static>"),
         (lambda i: np.ma.array([1, 2], mask=[0, i]), ".mask"),
         (cyclic, ".value"),
+        *((lambda i, new=new: seeded(new(), i), ".seed") for new in HOLDERS),
+        (lambda i: Labelled(seeded(Config(), i)), ".<static>.seed"),
+        (Uncompared, ".seed"),
+        (lambda i: subclass(object, seed=i), ".seed"),
+        (lambda i: subclass(object, seed=i)(), ".seed"),
+        (module_with, ".seed"),
+        (with_default, ".__defaults__[0][0]"),
+        (lambda i: [lambda x: x in (1, 2), lambda x: x in (1, 3)][i], ""),
+        (lambda i: Config(collections.OrderedDict.fromkeys(["ab", "ba"][i])), None),
     ],
 )
 def test_values_that_differ(make, path):
@@ -191,6 +248,19 @@ def test_values_that_differ(make, path):
     assert path in (found, None)
     left, right = text.removeprefix("host 1 differs from host 0: ").split(" vs ")
     assert left != right
+
+
+def test_what_cannot_be_read_is_refused_inside_an_object_too():
+    ((path, _, problem),) = Summary(Config(x for x in "ab")).unreadable
+    assert path == ".rate" and problem.startswith("cannot be looked into")
+    assert not Summary(Config(threading.Lock())).unreadable
+
+
+def test_a_librarys_cache_is_no_difference():
+    frozen = pytest.importorskip("flax.core").FrozenDict
+    hashed = frozen(a=1)
+    hash(hashed)
+    assert Summary(hashed).root == Summary(frozen(a=1)).root
 
 
 def test_a_local_array_counts_by_its_value(line, put):
