@@ -1,7 +1,7 @@
 """Stacks a copy of a tree for each replica, as `pmap` takes it, and undoes that."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -37,9 +37,8 @@ def replicate(
     Nothing is compiled, and weak types and random keys are kept.
 
     Args:
-        tree: Arrays and numbers. A callable leaf is left as it is. As under
-            `jax.tree.map`, an object that occurs twice becomes two, so pass a model's
-            state rather than the model if it has tied weights or number settings.
+        tree: Arrays and numbers. A callable leaf is left as it is. An object that
+            occurs twice, such as a tied `nnx.Param`, is one object in the result too.
         devices: The devices that get one replica each, by default all local ones.
             A number instead stacks that many replicas, uncommitted, on one device,
             as `fake_pmap` and `lockstep` need for more replicas than devices.
@@ -106,7 +105,7 @@ def replicate(
         return _through_key_data(stacked, leaf)
 
     _data_leaves("replicate", tree)
-    return cast(_Tree, jax.tree.map_with_path(of_leaf, tree))
+    return cast(_Tree, _map_keeping_ties(of_leaf, tree))
 
 
 def unreplicate(tree: _Tree) -> _Tree:
@@ -148,14 +147,47 @@ def unreplicate(tree: _Tree) -> _Tree:
             "first axis, as other leaves do. Was the tree unreplicated already?"
         )
 
-    def of_leaf(leaf: jax.Array) -> object:
+    def of_leaf(_: KeyPath[object], leaf: jax.Array) -> object:
         if is_structure(leaf):
             return leaf
         if isinstance(leaf, jax.core.Tracer | np.ndarray):
             return leaf[0]
         return _through_key_data(_first_replica, leaf)
 
-    return cast(_Tree, jax.tree.map(of_leaf, tree))
+    return cast(_Tree, _map_keeping_ties(of_leaf, tree))
+
+
+def _map_keeping_ties(
+    function: Callable[[KeyPath[object], jax.Array], object], tree: object
+) -> object:
+    """`jax.tree.map_with_path`, which would make two objects of one that is shared."""
+    # Holding each object keeps its id from being used again.
+    mapped: dict[int, tuple[object, object]] = {}
+
+    def within(prefix: KeyPath[object], node: object) -> object:
+        def of_part(path: KeyPath[object], part: jax.Array) -> object:
+            if not _has_identity(part):
+                return function(prefix + path, part)
+            if id(part) not in mapped:
+                mapped[id(part)] = part, within(prefix + path, part)
+            return mapped[id(part)][1]
+
+        return jax.tree.map_with_path(
+            of_part, node, is_leaf=lambda x: x is not node and _has_identity(x)
+        )
+
+    return within((), tree)
+
+
+def _has_identity(node: object) -> bool:
+    """Whether a node is a mutable object, and not an array or a plain container.
+
+    Those are values to JAX. Each use gets its own copy, so that both can be donated.
+    """
+    if node is None or isinstance(node, Mapping | Sequence):
+        return False
+    is_frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+    return not (jax.tree_util.all_leaves([node]) or is_frozen)
 
 
 def _data_leaves(function: str, tree: object) -> list[tuple[KeyPath[object], object]]:

@@ -103,6 +103,24 @@ def test_traced():
     assert jax.jit(lambda x: ft.unreplicate(ft.replicate([x, 2])))(1) == [1, 2]
 
 
+def test_tied_weights_and_shared_layers_stay_tied():
+    nnx = pytest.importorskip("flax.nnx")
+    layer, weight = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Param(jnp.ones(3))
+    model = nnx.Dict(embed=weight, head=weight, layers=nnx.List([layer, layer]))
+    stacked, alias = ft.replicate((model, weight))
+    assert alias is stacked.embed and alias.shape == (4, 3)
+    for copy in stacked, ft.unreplicate(stacked):
+        assert copy.embed is copy.head and copy.layers[0] is copy.layers[1]
+        assert len(jax.tree.leaves(nnx.state(copy))) == 3
+    assert weight.shape == (3,)
+
+
+def test_a_value_that_occurs_twice_can_be_donated():
+    zeros = {"w": jnp.zeros(2)}
+    state = ft.replicate({"mu": zeros, "nu": zeros})
+    ft.assert_tree_shape_prefix(jax.pmap(lambda s: s, donate_argnums=0)(state), (4,))
+
+
 def test_bad_input():
     device = jax.devices()[0]
     for devices in [], [device, device], 0:
