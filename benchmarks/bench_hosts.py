@@ -67,12 +67,31 @@ def time_of_a_call(fake):
         return best_times({"call": lambda: double(x).block_until_ready()})["call"]
 
 
-def time_of_a_step():
+def times_of_steps():
     """Runs on each host, which must all take the same number of steps."""
-    sharding = jax.NamedSharding(jax.make_mesh((HOSTS,), ("i",)), jax.P("i"))
-    x = jax.make_array_from_process_local_data(sharding, np.ones(1, np.float32))
-    total = jax.jit(lambda x: x.sum())
-    return min(timeit.repeat(lambda: total(x).block_until_ready(), number=100)) / 100
+    mesh = jax.sharding.Mesh(jax.devices(), ("i",))
+    rows, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("i"), jax.P()))
+    x = jax.make_array_from_process_local_data(rows, np.ones((256, 256), np.float32))
+    weights = [jax.device_put(np.eye(256, dtype=np.float32), whole) for _ in range(8)]
+
+    def loss(weights, x):
+        for w in weights:
+            x = jax.numpy.tanh(x @ w)
+        return x.mean()
+
+    total, gradient = jax.jit(lambda x: x[:, 0].sum()), jax.jit(jax.grad(loss))
+
+    def seconds(step, number, repeat):
+        def wait():
+            jax.block_until_ready(step())
+
+        return min(timeit.repeat(wait, number=number, repeat=repeat)) / number
+
+    return {
+        "A sum over 2 hosts": seconds(lambda: total(x), 100, 5),
+        "An MLP's gradient, first call": seconds(lambda: gradient(weights, x), 1, 1),
+        "An MLP's gradient, later calls": seconds(lambda: gradient(weights, x), 10, 5),
+    }
 
 
 def print_ratios(header, times, unit, scale):
@@ -95,13 +114,17 @@ if __name__ == "__main__":
     }
     print_ratios("Start and end 2 hosts", best_times(starts, rounds=5), "Seconds", 1)
     print()
-    steps = {
-        f"`check_programs={check}`": faketools.run_on_hosts(
-            time_of_a_step, hosts=HOSTS, check_programs=check
-        )[0]
+    unchecked, checked = (
+        faketools.run_on_hosts(times_of_steps, hosts=HOSTS, check_programs=check)[0]
         for check in (False, True)
-    }
-    print_ratios("A sum over 2 hosts", steps, "ms", 1e3)
+    )
+    print_table(
+        ["The check of programs", "Off, ms", "On (the default), ms", "Ratio"],
+        [
+            [name, f"{t * 1e3:.2f}", f"{on * 1e3:.2f}", f"{on / t:.2f}"]
+            for (name, t), on in zip(unchecked.items(), checked.values(), strict=True)
+        ],
+    )
     print()
     calls = {
         "JAX on CPU, unchecked": faketools.fake_devices(8),

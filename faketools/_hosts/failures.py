@@ -79,8 +79,7 @@ def time_out(what: str, seconds: float, hosts: Sequence[Host]) -> HostError:
     lines += [f"  host {host.index} {_state(host)}" for host in hosts]
     lines.append(
         "A collective waits for ever unless every host makes the same calls in the "
-        "same order, which run_on_hosts(..., check_programs=True) checks. If the hosts "
-        "are only slow, pass a larger timeout."
+        "same order. If the hosts are only slow, pass a larger timeout."
     )
     lines += [f"\nHost {index}: {trace}" for index, trace in traces.items() if trace]
     error = HostError("\n".join(lines), stuck[0].index, traces[stuck[0].index])

@@ -27,7 +27,7 @@ def run_on_hosts(
     hosts: int = 2,
     devices_per_host: int = 1,
     timeout: float | None = 60,
-    check_programs: bool = False,
+    check_programs: bool = True,
 ) -> list[_Result]:
     """Runs `fn()` in several processes joined by `jax.distributed`.
 
@@ -41,7 +41,8 @@ def run_on_hosts(
         timeout: Seconds that `fn` may take, once the hosts have started. None
             waits for ever.
         check_programs: Whether to compare each program that spans hosts before it
-            starts, and fail at the first that they do not all run alike.
+            starts, and fail at the first that they do not all run alike. Without
+            that, hosts that disagree can add up the wrong arrays.
 
     Returns:
         Each host's result, by process index. JAX arrays come as NumPy arrays.

@@ -40,7 +40,7 @@ def test_a_size_that_differs():
         table = np.ones((rows, 4), "f")
         jax.jit(lambda t, x: t.sum() + x.sum())(table, split(np.ones(6, "f")))
 
-    error = failure(on_host, hosts=3, check_programs=True)
+    error = failure(on_host, hosts=3)
     lines = str(error).splitlines()
     assert lines[0] == "run_on_hosts: the hosts disagree on multi-host program 1"
     line = on_host.__code__.co_firstlineno + 3
@@ -84,7 +84,7 @@ def test_all_is_well_until_an_order_differs(tmp_path):
         (tmp_path / str(jax.process_index())).write_text(str(list(map(int, found))))
         jax.jit(step)(x)
 
-    text = str(failure(on_host, check_programs=True))
+    text = str(failure(on_host))
     written = [path.read_text() for path in tmp_path.iterdir()]
     assert written == ["[6, 6, 6, 6]"] * 2, text
     source = f"(from test_check_programs.py:{step.__code__.co_firstlineno + 2})"
@@ -116,7 +116,9 @@ def test_a_host_skips_the_first_collective():
         if jax.process_index() == 0:
             multihost_utils.sync_global_devices("saved")
 
-    assert "host 1 has returned while host 0 waits" in str(failure(on_host))
+    assert "host 1 has returned while host 0 waits" in str(
+        failure(on_host, check_programs=False)
+    )
 
 
 @pytest.mark.slow
@@ -130,7 +132,7 @@ def test_without_the_check_a_host_may_be_slow_or_compute_alone():
         time.sleep(1 - index)
         return float(result)
 
-    assert ft.run_on_hosts(on_host) == [2, 2]
+    assert ft.run_on_hosts(on_host, check_programs=False) == [2, 2]
 
 
 @pytest.mark.slow
@@ -142,9 +144,9 @@ def test_one_program_traced_from_two_lines_never_hangs():
         return float(total(x))
 
     if not (0, 12) <= jax.__version_info__ < (0, 12, 2):
-        assert ft.run_on_hosts(on_host, check_programs=True) == [2, 2]
+        assert ft.run_on_hosts(on_host) == [2, 2]
     else:
-        text = str(failure(on_host, check_programs=True))
+        text = str(failure(on_host))
         assert "the lines from which it was first called" in text
 
 
