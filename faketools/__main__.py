@@ -1,16 +1,19 @@
-"""Runs a script under fakes, or an absl suite that does not import faketools."""
+"""`python -m faketools`: `python`, with fakes on from JAX's import to the very end."""
 
 import argparse
+import atexit
+import logging
 import os
-import runpy
 import sys
 
 from faketools._replace_chex import replace_chex
+from faketools._runners import main_module
 from faketools._runners.run_wide_fakes import (
     FLAGGED_FAKES,
     OPTIONS,
     REPLACE_CHEX_HELP,
     RunFakes,
+    check_keywords,
     dashed,
 )
 
@@ -18,80 +21,92 @@ from faketools._runners.run_wide_fakes import (
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m faketools",
-        usage="%(prog)s [OPTIONS] SCRIPT [ARGUMENTS]",
-        description="Runs an unedited Python script under faketools' fakes.",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE | -) [ARGUMENTS]",
+        description="Runs an unedited Python program under faketools' fakes.",
+        epilog="Python's own options, such as -u, go before `-m faketools`.",
         allow_abbrev=False,
     )
     for name, option in OPTIONS.items():
-        if option.metavar:
+        if option.types:
             parser.add_argument(dashed(name), metavar=option.metavar, help=option.help)
         else:
             parser.add_argument(dashed(name), action="store_true", help=option.help)
-    parser.add_argument(
-        "--slices", type=int, metavar="N", help="The slices of the pod or the mesh."
-    )
-    parser.add_argument(
-        "--read-as",
-        type=float,
-        metavar="NUMBER",
-        help="What the script gets when it reads a value on the pod, as for a log.",
-    )
     parser.add_argument("--replace-chex", action="store_true", help=REPLACE_CHEX_HELP)
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
-def _fakes_of(given: argparse.Namespace) -> RunFakes:
-    if given.read_as is not None and not given.fake_pod:
-        raise ValueError("--read-as needs --fake-pod.")
-    if given.slices is not None and not (given.fake_pod or given.fake_mesh):
-        raise ValueError("--slices needs --fake-pod or --fake-mesh.")
-    slices = {} if given.slices is None else {"slices": given.slices}
-    fakes = RunFakes(
-        {"fake_mesh": slices, "fake_pod": {**slices, "read_as": given.read_as}}
-    )
-    fakes.choose(
-        {
-            name: option.read(dashed(name), value) if option.metavar else value
-            for name, option in OPTIONS.items()
-            if (value := getattr(given, name)) is not None
-        }
-    )
-    return fakes
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Returns our options, and the rest, which argparse would not leave as it is."""
+    with_value = {dashed(name) for name, option in OPTIONS.items() if option.types}
+    end = 0
+    while end < len(arguments) and arguments[end].startswith(("--", "-h")):
+        if arguments[end] == "--":
+            return arguments[:end], arguments[end + 1 :]
+        end += 2 if arguments[end] in with_value else 1
+    return arguments[:end], arguments[end:]
+
+
+class _Run:
+    """Ends the fakes after the program's threads and its `atexit` functions."""
+
+    def __init__(self, fakes: RunFakes, program: main_module.Program) -> None:
+        self._fakes, self._program = fakes, program
+        self._pid, self._has_succeeded = os.getpid(), False
+
+    def start(self) -> None:
+        atexit.register(self._end)  # The first to be registered is the last to run.
+        try:
+            self._program.run()
+        except SystemExit as ending:
+            self._has_succeeded = ending.code in (None, 0)
+            raise
+        self._has_succeeded = True
+
+    def _end(self) -> None:
+        if os.getpid() != self._pid:  # The program has forked, and this is the copy.
+            return
+        waiting = self._fakes.waiting()
+        self._fakes.stop()
+        for report in self._fakes.reports:
+            print(report)
+        if waiting and self._has_succeeded:
+            print(
+                f"faketools: nothing ran under {' and '.join(waiting)}, since "
+                f"{self._program.name} did not import JAX. Fakes do not reach other "
+                "processes.",
+                file=sys.stderr,
+            )
+            # By now there is no other way to change the exit status.
+            logging.shutdown()
+            try:
+                sys.stdout.flush()
+            finally:
+                os._exit(1)
 
 
 def main() -> None:
     parser = _parser()
-    given = parser.parse_args()
-    command = given.command[1:] if given.command[:1] == ["--"] else given.command
-    if not command:
-        parser.error("SCRIPT is missing.")
-    if not os.path.isfile(command[0]):
-        parser.error(f"SCRIPT must be the path of a Python file, got {command[0]!r}.")
+    options, command = _split(sys.argv[1:])
+    given = parser.parse_args(options)
+    fakes = RunFakes()
     try:
-        fakes = _fakes_of(given)
+        program = main_module.Program(command)
+        choice = {
+            name: option.read(dashed(name), value) if option.types else value
+            for name, option in OPTIONS.items()
+            if (value := getattr(given, name)) is not None
+        }
+        check_keywords(choice)
+        fakes.choose(choice)
     except ValueError as error:
         parser.error(str(error))
     if fakes.header() and FLAGGED_FAKES.header():
         parser.error("Give the fakes as options before SCRIPT or as flags, not both.")
     if given.replace_chex:
         replace_chex()
-    sys.argv[:] = command
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     if fakes.header():
         print(fakes.header(), file=sys.stderr)
-    try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-        if waiting := fakes.waiting():
-            sys.exit(
-                f"faketools: nothing ran under {' and '.join(waiting)}, since "
-                f"{command[0]} did not import JAX. Fakes do not reach other processes."
-            )
-    finally:
-        fakes.stop()
-        if report := fakes.report():
-            print(report)
+    _Run(FLAGGED_FAKES if FLAGGED_FAKES.header() else fakes, program).start()
 
 
 if __name__ == "__main__":

@@ -13,12 +13,19 @@ from collections.abc import Callable, Iterable, Iterator
 
 from absl import flags
 
-from faketools._replace_chex import replace_chex
-from faketools._runners.run_wide_fakes import FLAGGED_FAKES, OPTIONS, REPLACE_CHEX_HELP
+from faketools._replace_chex import chex_is_replaced, replace_chex
+from faketools._runners.run_wide_fakes import (
+    FLAGGED_FAKES,
+    OPTIONS,
+    REPLACE_CHEX_HELP,
+    Option,
+    Value,
+    check_keywords,
+)
 from faketools._util.arguments import N_CPU_DEVICES_FLAG
 
 _PREFIX = "faketools_"
-_Value = int | str | None
+_Value = Value | None
 
 flags.DEFINE_integer(
     N_CPU_DEVICES_FLAG,
@@ -41,7 +48,7 @@ def _act_on(values: dict[str, _Value]) -> None:
 
 def _on_change(name: str, value: _Value) -> None:
     try:
-        if value is not None and name in OPTIONS and OPTIONS[name].metavar:
+        if value is not None and name in OPTIONS and OPTIONS[name].types:
             value = OPTIONS[name].read(name, value)
         _act_on({name: value})
         # The program's imports are over, so there is no more reason to wait for JAX.
@@ -66,15 +73,33 @@ class _Flag(flags.Flag[_Value]):
         self._value = value
 
 
+class _Parser(flags.ArgumentParser[Value]):
+    def __init__(self, name: str, option: Option) -> None:
+        self._name, self._option = name, option
+
+    def parse(self, argument: str) -> Value:
+        return self._option.read(self._name, argument)
+
+
+class _OneWayParser(flags.BooleanParser):
+    """What has imported faketools as chex keeps it, so there is no way back."""
+
+    def parse(self, argument: str | int) -> bool:
+        value = super().parse(argument)
+        if isinstance(argument, str) and not value and chex_is_replaced():
+            raise ValueError("chex has already been replaced, which cannot be undone.")
+        return value
+
+
 def _define(flag_values: flags.FlagValues) -> dict[str, _Flag]:
     kinds: dict[str, tuple[flags.ArgumentParser, str]] = {  # type: ignore[type-arg]
-        "replace_chex": (flags.BooleanParser(), REPLACE_CHEX_HELP)
+        "replace_chex": (_OneWayParser(), REPLACE_CHEX_HELP)
     }
     for name, option in OPTIONS.items():
-        if option.max_count:
+        if option.types == (int,):
             kinds[name] = flags.IntegerParser(1, option.max_count), option.help
-        elif option.metavar:
-            kinds[name] = flags.ArgumentParser(), option.help
+        elif option.types:
+            kinds[name] = _Parser(name, option), option.help
         else:
             kinds[name] = flags.BooleanParser(), option.help
     defined = {}
@@ -121,6 +146,19 @@ def _read_command_line() -> None:
             _act_on({name: flag.value for name, flag in defined.items()})
 
 
+def _keywords_are_taken(values: dict[str, _Value]) -> bool:
+    """absl asks once it has all the flags, which may come in any order."""
+    choice = {name.removeprefix(_PREFIX): value for name, value in values.items()}
+    try:
+        check_keywords(choice, lambda name: f"--{_PREFIX}{name}")
+    except ValueError as error:
+        raise flags.ValidationError(str(error)) from None
+    return True
+
+
 for _flag in _define(flags.FLAGS).values():
     _flag.on_change = _on_change
+flags.register_multi_flags_validator(
+    [_PREFIX + name for name in OPTIONS], _keywords_are_taken
+)
 _read_command_line()

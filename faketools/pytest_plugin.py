@@ -6,9 +6,11 @@ fixtures, and imports JAX only for a run or a test that asks for a fake.
 
 import contextlib
 import functools
+import operator
 import unittest
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import pytest
 
@@ -16,11 +18,16 @@ from faketools._replace_chex import chex_is_replaced, replace_chex
 from faketools._runners import leak_checks
 from faketools._runners.run_wide_fakes import (
     DEVICE_FAKES,
+    FAKES,
+    KEYWORDS,
     OPTIONS,
     REPLACE_CHEX_HELP,
     RunFakes,
+    Value,
+    check_keywords,
     dashed,
     fake_named,
+    keywords_taken,
 )
 from faketools._util.lifecycle import Activation, Fake, running_fakes
 
@@ -69,63 +76,95 @@ _TEST = pytest.StashKey[_Test | None]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("faketools", "fakes for JAX")
-    for name, option in OPTIONS.items():
-        if option.metavar:
+    for name, option in FAKES.items():
+        if option.types:
             group.addoption(dashed(name), metavar=option.metavar, help=option.help)
-            # pytest 9 checks the type of a value in TOML, and knows this one.
-            if option.max_count and pytest.version_tuple >= (9,):
-                parser.addini(name, option.help, type="int", default=None)
-            else:
-                parser.addini(name, option.help, type="string", default=None)
         else:
             group.addoption(dashed(name), action="store_true", help=option.help)
-            parser.addini(name, option.help, type="bool", default=False)
+    for name, option in OPTIONS.items():
+        default = None if option.types else False
+        parser.addini(_setting(name), option.help, _ini_type(option.types), default)
     group.addoption("--replace-chex", action="store_true", help=REPLACE_CHEX_HELP)
     parser.addini("replace_chex", REPLACE_CHEX_HELP, type="bool", default=False)
 
 
+def _setting(name: str) -> str:
+    """A word such as `compiler` alone could be the name of another plugin's setting."""
+    return f"faketools_{name}" if name in KEYWORDS else name
+
+
+def _ini_type(types: tuple[type[Value], ...]) -> Any:
+    """pytest 9 checks the type of a value in TOML. From 9.2 it takes a union."""
+    if not types:
+        return "bool"
+    if pytest.version_tuple >= (9, 2):
+        return functools.reduce(operator.or_, types)
+    is_checked = pytest.version_tuple >= (9,) and types[0] is not str
+    return types[0].__name__ if is_checked else "string"
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _obey_options(early_config, early_config.known_args_namespace)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> None:
+    # A project may have a `--compiler` of its own. So a keyword becomes an option only
+    # if it is given, and with a fake that takes it.
+    taken = keywords_taken(_choice(early_config, early_config.known_args_namespace))
+    for name in taken:
+        if any(each.partition("=")[0] == dashed(name) for each in args):
+            parser.getgroup("faketools").addoption(dashed(name), dest=_setting(name))
+    options = parser.parse_known_args(args) if taken else None
+    _obey_options(early_config, options or early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for name, option in OPTIONS.items():
-        usage = f"{name}({option.metavar.lower()})" if option.metavar else name
+    for name, option in FAKES.items():
+        usage = f"{name}({option.metavar.lower()})" if option.types else name
         config.addinivalue_line("markers", f"{usage}: {option.text} (faketools).")
     # Again, for a plugin that a conftest.py loaded or whose options one has set.
     _obey_options(config, config.option)
 
 
+@contextlib.contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@_as_usage_errors()
 def _obey_options(config: pytest.Config, options: object) -> None:
     if _RUN not in config.stash:
         config.stash[_FAILED_STARTS] = []
         config.stash[_RUN] = RunFakes(on_failure=config.stash[_FAILED_STARTS].append)
         config.add_cleanup(config.stash[_RUN].stop)
+    if getattr(options, "replace_chex", False) or _ini(config, "replace_chex"):
+        replace_chex()
+    config.stash[_RUN].choose(_choice(config, options))
+
+
+@_as_usage_errors()
+def _choice(config: pytest.Config, options: object) -> dict[str, Value]:
+    """Returns the value of each option that is given, or else of its ini setting."""
     given = {
         name: value
-        for name in (*OPTIONS, "replace_chex")
-        if (value := getattr(options, name, None)) not in (None, False)
+        for name in OPTIONS
+        if (value := getattr(options, _setting(name), None)) not in (None, False)
     }
     # Devices that the command line asks for take the place of any in the ini file.
     overridden = DEVICE_FAKES if given.keys() & DEVICE_FAKES else ()
-    choice: dict[str, int | str] = {}
-    try:
-        if given.get("replace_chex") or _ini(config, "replace_chex"):
-            replace_chex()
-        for name, option in OPTIONS.items():
-            value = (
-                given.get(name) if name in (*given, *overridden) else _ini(config, name)
-            )
-            if not option.metavar:
-                choice[name] = bool(value)
-            elif value is not None:
-                choice[name] = option.read(
-                    dashed(name) if name in given else name, value
-                )
-        config.stash[_RUN].choose(choice)
-    except (ValueError, RuntimeError) as error:
-        raise pytest.UsageError(str(error)) from None
+    choice: dict[str, Value] = {}
+    for name, option in OPTIONS.items():
+        if name in (*given, *overridden):
+            source, value = dashed(name), given.get(name)
+        else:
+            source, value = _setting(name), _ini(config, _setting(name))
+        if value is not None:
+            choice[name] = option.read(source, value) if option.types else bool(value)
+    if not overridden:  # Otherwise the ini file's keywords were for its own devices.
+        check_keywords(choice, _setting)
+    return choice
 
 
 def _ini(config: pytest.Config, name: str) -> object:
@@ -181,18 +220,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _marked_fakes(item: pytest.Item, run: RunFakes) -> list[Fake[object]]:
-    # lockstep is before fake_pmap, which takes pmap from it only if given arguments.
-    names = sorted(OPTIONS, key=lambda name: name == "fake_pmap")
-    unused = set(DEVICE_FAKES) - {_closest_device_marker(item)}
-    marks = {
-        name: mark
-        for name in names
-        if name not in unused and (mark := item.get_closest_marker(name))
-    }
-    in_lockstep = run.is_on("lockstep") or "lockstep" in marks
+    marks = _closest_markers(item)
     fakes = []
-    for name, mark in marks.items():
-        if name == "fake_pmap" and in_lockstep and not (mark.args or mark.kwargs):
+    for name, option in FAKES.items():
+        if (mark := marks.get(name)) is None:
+            continue
+        is_covered = option.yields_to in marks or run.is_on(option.yields_to)
+        if is_covered and not (mark.args or mark.kwargs):
             continue
         try:
             fakes.append(fake_named(name)(*mark.args, **mark.kwargs))
@@ -202,18 +236,37 @@ def _marked_fakes(item: pytest.Item, run: RunFakes) -> list[Fake[object]]:
     return fakes
 
 
-def _closest_device_marker(item: pytest.Item) -> str | None:
-    for node in reversed(item.listchain()):
-        names = {mark.name for mark in node.own_markers}.intersection(DEVICE_FAKES)
-        if len(names) > 1:
+def _closest_markers(item: pytest.Item) -> dict[str, pytest.Mark]:
+    """Returns the closest marker of each fake, but of only one that has devices."""
+    closest: dict[str, pytest.Mark] = {}
+    for place in _markers_by_place(item):
+        has_devices = bool(closest.keys() & DEVICE_FAKES)
+        for mark in place:
+            if mark.name in FAKES and not (has_devices and mark.name in DEVICE_FAKES):
+                closest.setdefault(mark.name, mark)
+        if len(rivals := sorted(closest.keys() & DEVICE_FAKES)) > 1:
             pytest.fail(
-                f"The markers {' and '.join(sorted(names))} each provide JAX's "
+                f"The markers {' and '.join(rivals)} each provide JAX's "
                 "devices. Choose one of them.",
                 pytrace=False,
             )
-        if names:
-            return names.pop()
-    return None
+    return closest
+
+
+def _markers_by_place(item: pytest.Item) -> Iterator[list[pytest.Mark]]:
+    """Yields the markers of each place that can have some, the closest first.
+
+    pytest keeps those of a `pytest.param` behind the function's, and those of a class
+    behind its bases', so its `get_closest_marker` gives the farthest of these.
+    """
+    if callspec := getattr(item, "callspec", None):
+        yield list(callspec.marks)
+    for node in reversed(item.listchain()):
+        for cls in node.obj.__mro__ if isinstance(node, pytest.Class) else ():
+            own = vars(cls).get("pytestmark", [])
+            listed = own if isinstance(own, list) else [own]
+            yield [getattr(mark, "mark", mark) for mark in listed]
+        yield node.own_markers
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")

@@ -6,6 +6,7 @@ import threading
 import jax
 from absl import flags
 
+from faketools._hardware.devices import hardware_of
 from faketools._hosts.worker import on_a_host
 from faketools._jax.hooks.devices import (
     BACKEND,
@@ -57,7 +58,8 @@ def set_n_cpu_devices(n: int | None = None) -> None:
     """Gives JAX `n` CPU devices from now on, however late it is called.
 
     An accelerator, if there is one, stays the default backend. On a host of
-    `run_on_hosts`, which imports test modules again, it does nothing.
+    `run_on_hosts`, which imports test modules again, it does nothing. Nor does it under
+    `fake_mesh` or `fake_pod`, so that a program which calls it still runs on those.
 
     Args:
         n: How many devices, from 1 to 2048. None reads `--faketools_n_cpu_devices`.
@@ -76,7 +78,7 @@ def set_n_cpu_devices(n: int | None = None) -> None:
         # pytest never parses absl's flags, and an unparsed flag has its default.
         n = flags.FLAGS[N_CPU_DEVICES_FLAG].value
     count = checked_count("set_n_cpu_devices", "n", n, MAX_DEVICES)
-    if on_a_host():
+    if on_a_host() or _stand_ins_are_on():
         return
     note_cpu_count(count)
     with _lock:
@@ -87,3 +89,10 @@ def set_n_cpu_devices(n: int | None = None) -> None:
             [client] = pooled_clients(count, "plain")
             default = client if jax.default_backend() == "cpu" else None
             _lasting.enter_context(BACKEND.on(Backend(client, default)))
+
+
+def _stand_ins_are_on() -> bool:
+    default = backends[-1].default if (backends := BACKEND.settings()) else None
+    return default is not None and (
+        default.platform != "cpu" or hardware_of(default) is not None
+    )

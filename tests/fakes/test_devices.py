@@ -57,6 +57,16 @@ def test_bad_counts(function, n, error):
     assert jax.device_count() == 1
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="Needs fake_mesh.")
+@pytest.mark.parametrize("size", [4, "v5e-4"])
+def test_a_mesh_stays_whatever_count_the_program_asks_for(size):
+    with faketools.fake_mesh(size):
+        devices = jax.devices()
+        faketools.set_n_cpu_devices(2)
+        assert jax.devices() == devices
+    assert jax.device_count() == 1
+
+
 @pytest.mark.slow
 def test_repeated_use_leaks_no_threads():
     run_code("""

@@ -199,6 +199,8 @@ def test_the_runner_takes_options_before_the_script(tmp_path):
         (["--fake-pod="], "--fake-pod: NAME is empty"),
         (["--fake-mesh=2", __file__, "--faketools_fake_mesh=4"], "not both"),
         (["--read-as=0"], "needs --fake-pod"),
+        (["--fake-mesh=2", "--compiler=cpu"], "--compiler needs --fake-pod"),
+        (["--fake-jit", "-u"], "-u goes before"),
         (["--slices=2"], "needs --fake-pod or --fake-mesh"),
     ],
 )
@@ -221,7 +223,7 @@ def test_a_test_that_overrides_a_fake_of_the_run_does_not_leak_it(run_unittest):
     assert result.testsRun == 2 and result.wasSuccessful()
 
 
-@pytest.mark.parametrize(("name", "value"), [("precision", "TPU"), ("devices", 0)])
+@pytest.mark.parametrize(("name", "value"), [("precision", "cpu"), ("devices", 0)])
 def test_a_refused_value_changes_nothing(name, value):
     with flagsaver.flagsaver(faketools_fake_devices=3):
         with pytest.raises(flags.IllegalFlagValueError, match=f"fake_{name}"):
@@ -229,3 +231,24 @@ def test_a_refused_value_changes_nothing(name, value):
         with flagsaver.flagsaver(faketools_fake_jit=True):
             assert jax.device_count() == 3 and jax.config.jax_disable_jit
     assert not running_fakes()
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="Needs fake_mesh.")
+def test_a_keyword_goes_to_its_fake_or_is_refused():
+    with flagsaver.as_parsed(faketools_slices="2", faketools_fake_mesh="8"):
+        assert jax.devices()[-1].slice_index == 1
+    with flagsaver.as_parsed(faketools_fake_mesh="v5e-8"):
+        assert jax.default_backend() == "tpu"
+    with (
+        pytest.raises(flags.IllegalFlagValueError, match="needs --faketools_fake_pod"),
+        flagsaver.as_parsed(faketools_compiler="cpu"),
+    ):
+        pass
+    assert not running_fakes()
+
+
+def test_the_flag_cannot_bring_chex_back():
+    program = "import faketools; from absl import app; app.run(print)"
+    command = "-m", "faketools", "--replace-chex", "-c", program
+    result = run_python(*command, "--nofaketools_replace_chex", check=False)
+    assert result.returncode == 1 and "cannot be undone" in result.stderr

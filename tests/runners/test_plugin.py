@@ -80,6 +80,43 @@ def test_markers_cover_function_fixtures_and_no_wider_ones(run_pytest):
     run_pytest(source).assert_outcomes(passed=7, xfailed=1)
 
 
+def test_the_closest_marker_counts_in_subclasses_and_parameters(run_pytest):
+    source = """
+    pytestmark = pytest.mark.fake_devices(5)
+    def case(n): return pytest.param(n, marks=pytest.mark.fake_devices(n))
+
+    @pytest.mark.fake_pod("no such pod")
+    @pytest.mark.fake_jit
+    class Base:
+        def test_it(self):
+            assert jax.device_count() == 3 and not jax.config.jax_disable_jit
+
+    @pytest.mark.fake_devices(3)
+    @pytest.mark.fake_jit(False)
+    class TestChild(Base): pass
+
+    class TestGrandchild(TestChild):
+        pytestmark = pytest.mark.fake_pmap
+
+    @pytest.mark.fake_devices(2)
+    @pytest.mark.parametrize("n", [2, case(4)])
+    def test_parameter(n): assert jax.device_count() == n
+
+    @pytest.fixture(params=[case(4)])
+    def count(request): return request.param
+
+    @pytest.mark.fake_pod("no such pod")
+    def test_parameter_of_a_fixture(count): assert jax.device_count() == count
+
+    @pytest.mark.fake_pod("no such pod")
+    @pytest.mark.fake_devices(2)
+    def test_two_in_one_place(): pass
+    """
+    result = run_pytest(source)
+    result.assert_outcomes(passed=5, errors=1)
+    result.stdout.fnmatch_lines(["*fake_devices and fake_pod each provide*"])
+
+
 def test_wrong_markers_are_errors_of_their_own_tests(run_pytest):
     source = """
     @pytest.mark.fake_devices
@@ -158,6 +195,48 @@ def test_native_toml(run_pytest, pytester):
     run_pytest("def test(): assert jax.device_count() == 3").assert_outcomes(passed=1)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="Needs fake_mesh.")
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ("", ["--slices", "2", "--fake-mesh=8"]),
+        ("fake_mesh = 8\nfaketools_slices = 4", ["--slices=2"]),
+        ("fake_mesh = 8\nfaketools_slices = 2", []),
+        (
+            "fake_pod = 'v5e-8'\nfaketools_slices = 2\nfaketools_read_as = 0",
+            ["--fake-mesh=8"],
+        ),
+    ],
+)
+def test_keywords_of_a_fake(run_pytest, pytester, settings, options):
+    pytester.makepyprojecttoml(f"[tool.pytest]\n{settings}")
+    source = "def test(): assert jax.devices()[-1].slice_index == 1"
+    result = run_pytest(source, *options)
+    result.assert_outcomes(passed=1)
+    assert "faketools: fake_mesh(8, slices=2)" in result.outlines
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="Needs fake_mesh.")
+def test_a_mesh_by_the_name_of_a_pod(run_pytest, pytester):
+    source = """
+    def test_run(): assert (jax.default_backend(), jax.device_count()) == ("tpu", 8)
+
+    @pytest.mark.fake_mesh("v5e-4", slices=3)
+    def test_marker(): assert jax.device_count() == 12
+    """
+    run_pytest(source, "--fake-mesh=v5e-8").assert_outcomes(passed=2)
+    pytester.makepyprojecttoml("[tool.pytest]\nfake_mesh = 'v5e-8'")
+    run_pytest(source).assert_outcomes(passed=2)
+
+
+def test_a_project_keeps_an_option_that_is_spelt_like_a_keyword(run_pytest, pytester):
+    pytester.makeconftest(
+        "def pytest_addoption(parser): parser.addoption('--compiler')"
+    )
+    source = "def test(pytestconfig): assert pytestconfig.option.compiler == 'gcc'"
+    run_pytest(source, "--compiler=gcc", "--fake-jit").assert_outcomes(passed=1)
+
+
 def test_loaded_by_a_conftest(run_pytest, pytester):
     pytester.makeconftest("pytest_plugins = ['faketools.pytest_plugin']")
     source = "def test(): assert jax.config.jax_disable_jit"
@@ -173,6 +252,8 @@ def test_loaded_by_a_conftest(run_pytest, pytester):
         ("--fake-devices=", "must be an integer"),
         ("--override-ini=fake_devices=1.5", "fake_devices"),
         ("--override-ini=fake_jit=perhaps", "fake_jit"),
+        ("--override-ini=faketools_compiler=cpu", "faketools_compiler needs fake_pod"),
+        ("--slices=2", "--slices"),
     ],
 )
 def test_a_wrong_option_is_a_usage_error(run_pytest, option, message):
