@@ -7,7 +7,9 @@ hardware would. jaxlib's C++ asks no Python, and so goes on seeing one CPU.
 """
 
 import contextlib
+import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
@@ -15,8 +17,8 @@ from typing import NamedTuple, cast
 import jax
 from jax.sharding import Sharding
 
-from faketools._hardware import start_up
-from faketools._hardware.description import Hardware
+from faketools._hardware import description, start_up
+from faketools._hardware.description import Chip, Hardware
 from faketools._hardware.memory import usable_bytes
 from faketools._jax.compiled.types import Client, Memory
 from faketools._jax.hooks import devices as device_list
@@ -25,6 +27,8 @@ from faketools._jax.names import Names
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import ModuleContext
 from faketools._util.shared_patch import SharedPatch
+
+_RUNTIMES = {"gpu": "cuda 13000", "tpu": "TPU"}
 
 
 class _Pose(NamedTuple):
@@ -39,6 +43,14 @@ _poses: weakref.WeakKeyDictionary[Client, _Pose] = weakref.WeakKeyDictionary()
 _stand_ins = weakref.WeakValueDictionary[tuple[jax.Device, int], "StandIn"]()
 
 
+class _Thread(threading.local):
+    # What every device says that it is, in this thread alone.
+    chip: Chip | None = None
+
+
+_thread = _Thread()
+
+
 class _Memory(str):
     """In a list with stand-ins, jaxlib compares a memory with the name of its kind."""
 
@@ -49,22 +61,19 @@ class _Memory(str):
 class StandIn:
     """Looks like a device. What is put on it lives on its client's real device."""
 
-    __slots__ = (
-        "__weakref__",
-        "client",
-        "device_kind",
-        "id",
-        "platform",
-        "pose",
-        "process_index",
-        "real",
-    )
+    __slots__ = ("__weakref__", "client", "id", "pose", "process_index", "real")
 
     def __init__(self, real: jax.Device, number: int, pose: _Pose) -> None:
         self.real, self.client, self.id, self.pose = real, real.client, number, pose
-        chip = pose.hardware.chip
-        self.platform, self.device_kind = chip.platform, chip.device_kind
         self.process_index = pose.hardware.host_of(number) if pose.has_hosts else 0
+
+    @property
+    def platform(self) -> str:
+        return (_thread.chip or self.pose.hardware.chip).platform
+
+    @property
+    def device_kind(self) -> str:
+        return (_thread.chip or self.pose.hardware.chip).device_kind
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -75,7 +84,7 @@ class StandIn:
         if name in ("host_id", "task_id"):
             return self.process_index
         try:
-            return self.pose.hardware.attributes_of(self.id)[name]
+            return _shown(self.pose.hardware).attributes_of(self.id)[name]
         except KeyError:
             raise AttributeError(f"{self!r} has no attribute {name!r}") from None
 
@@ -85,7 +94,8 @@ class StandIn:
 
     def __repr__(self) -> str:
         if self.platform != "tpu":
-            return f"{self.pose.hardware.lowering_platform.title()}Device(id={self.id})"
+            name = _shown(self.pose.hardware).lowering_platform.title()
+            return f"{name}Device(id={self.id})"
         return (
             f"TpuDevice(id={self.id}, process_index={self.process_index}, "
             f"coords=({self._coords_text()}), core_on_chip={self.core_on_chip})"
@@ -93,12 +103,12 @@ class StandIn:
 
     def __str__(self) -> str:
         if self.platform != "tpu":
-            return f"{self.pose.hardware.lowering_platform}:{self.id}"
+            return f"{_shown(self.pose.hardware).lowering_platform}:{self.id}"
         place = f"({self._coords_text()},{self.core_on_chip})"
         return f"TPU_{self.id}(process={self.process_index},{place})"
 
     def _coords_text(self) -> str:
-        return ",".join(map(str, self.pose.hardware.coords_of(self.id)))
+        return ",".join(map(str, _shown(self.pose.hardware).coords_of(self.id)))
 
     def default_memory(self) -> object:
         return self.real.default_memory()
@@ -168,6 +178,29 @@ def posing() -> contextlib.AbstractContextManager[None]:
     return _POSING.on(None)
 
 
+@contextlib.contextmanager
+def answering_as(chip: Chip | None) -> Iterator[None]:
+    """Makes all devices say in this thread that they are `chip`, or what they were."""
+    before, _thread.chip = _thread.chip, chip
+    try:
+        with posing():
+            yield
+    finally:
+        _thread.chip = before
+
+
+def _shown(hardware: Hardware) -> Hardware:
+    if _thread.chip is None:
+        return hardware
+    return dataclasses.replace(hardware, chip=_thread.chip, shape=(hardware.count, 1))
+
+
+def _pose_of(client: Client) -> _Pose | None:
+    if (pose := _poses.get(client)) or _thread.chip is None:
+        return pose
+    return _Pose(description.cpus(client.device_count(), 1), has_hosts=False)
+
+
 @functools.lru_cache(maxsize=4)
 def _devices_of(real: jax.Device) -> tuple[jax.Device, ...]:
     pose = _poses[real.client]
@@ -209,12 +242,22 @@ def _default_layout(
     return original(client, dtype, shard_shape, real_device(device))
 
 
-def _of_the_client(
-    read: Callable[[Hardware], str], original: Callable[[Client], str], client: Client
-) -> str:
+def _platform(original: Callable[[Client], str], client: Client) -> str:
+    pose = _pose_of(client)
+    return original(client) if pose is None else _shown(pose.hardware).chip.platform
+
+
+def _lowering_platform(original: Callable[[Client], str], client: Client) -> str:
+    """Eager operations must still run, so this is never that of `answering_as`."""
     hardware = hardware_of(client)
-    is_plain = hardware is None or hardware.chip.platform == "cpu"
-    return original(client) if is_plain or hardware is None else read(hardware)
+    return original(client) if hardware is None else hardware.lowering_platform
+
+
+def _version_text(original: Callable[[Client], str], client: Client) -> str:
+    """Libraries look for the runtime's name in this."""
+    pose = _pose_of(client)
+    runtime = _RUNTIMES.get(_shown(pose.hardware).chip.platform) if pose else None
+    return f"PJRT C API\n{runtime}\nA stand-in" if runtime else original(client)
 
 
 def _as_a_stand_in(
@@ -224,9 +267,9 @@ def _as_a_stand_in(
     *args: object,
 ) -> object:
     """Answers for the real device of an adopted client as a stand-in would."""
-    if (pose := _poses.get(device.client)) is None:
+    if (pose := _pose_of(device.client)) is None:
         return original(device, *args)
-    return read(StandIn(device, 0, pose), *args)
+    return read(StandIn(device, device.id, pose), *args)
 
 
 def _memories(original: Callable[..., list[Memory]], device: jax.Device) -> object:
@@ -249,20 +292,19 @@ def _memory_stats(original: Callable[..., object], device: jax.Device) -> object
 def _backend_for_lowering(
     original: Callable[..., object], context: ModuleContext, optional: bool = False
 ) -> object:
-    """An adopted client takes programs for the CPU, whatever it says that it is."""
-    return (
-        context.backend if hardware_of(context.backend) else original(context, optional)
-    )
+    """A client that poses takes programs for any platform, as for their callbacks."""
+    if hardware_of(context.backend) or _thread.chip:
+        return context.backend or jax.devices()[0].client
+    return original(context, optional)
 
 
 def _platform_of_array(original: Callable[[jax.Array], str], array: jax.Array) -> str:
     device = array.sharding._internal_device_list[0]
-    return str(device.platform) if device.client in _poses else original(array)
+    return str(device.platform) if _pose_of(device.client) else original(array)
 
 
 @contextlib.contextmanager
 def _answering(_: None) -> Iterator[None]:
-    of_client = functools.partial(functools.partial, _of_the_client)
     of_device = functools.partial(functools.partial, _as_a_stand_in)
     with contextlib.ExitStack() as stack:
         for place, answer in (
@@ -271,9 +313,9 @@ def _answering(_: None) -> Iterator[None]:
             (Names.client_device_count, _count),
             (Names.client_local_device_count, _local_count),
             (Names.client_default_layout, _default_layout),
-            (Names.client_platform, of_client(lambda h: h.chip.platform)),
-            (Names.client_raw_platform, of_client(lambda h: h.lowering_platform)),
-            (Names.client_platform_version, of_client(_version_text)),
+            (Names.client_platform, _platform),
+            (Names.client_raw_platform, _lowering_platform),
+            (Names.client_platform_version, _version_text),
             (Names.device_platform, of_device(lambda d: d.platform)),
             (Names.device_kind, of_device(lambda d: d.device_kind)),
             (Names.device_attribute, of_device(StandIn.__getattr__)),
@@ -286,12 +328,6 @@ def _answering(_: None) -> Iterator[None]:
             stack.enter_context(wrapped(place, answer, innermost=True))
         stack.enter_context(device_list.on_memory_stats(_memory_stats, runtime=True))
         yield
-
-
-def _version_text(hardware: Hardware) -> str:
-    """Libraries look for the runtime's name in this."""
-    runtime = "cuda 13000" if hardware.chip.platform == "gpu" else "TFRT TPU"
-    return f"PJRT C API\n{runtime}\nA stand-in of faketools"
 
 
 _POSING: SharedPatch[None] = SharedPatch(_answering)

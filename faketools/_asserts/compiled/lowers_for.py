@@ -1,9 +1,13 @@
 """`assert_lowers_for`: JAX can express a function for an accelerator."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Unpack, cast
 
 import jax
@@ -11,8 +15,18 @@ from jax.stages import Traced
 
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.compiled.jitted_call import Call
-from faketools._jax.compiled.operations import stack_of_failed_lowering
-from faketools._jax.hooks.other_platforms import preparing_for
+from faketools._errors import UnsupportedJaxError
+from faketools._hardware import description, devices
+from faketools._hardware.disguise import disguised_as
+from faketools._jax.compiled.operations import (
+    equations_being_lowered,
+    stack_of_failed_lowering,
+)
+from faketools._jax.hooks.lowering import on_rule
+from faketools._jax.hooks.patch import Wrapper
+from faketools._jax.hooks.pmap import real_in_this_thread
+from faketools._jax.names import private
+from faketools._jax.types import LoweringRuleContext
 from faketools._programs.sources import own_frames, own_line
 from faketools._util.text import brief, clip
 
@@ -28,16 +42,16 @@ def assert_lowers_for(
 ) -> None:
     """Checks that JAX can lower a call for accelerators, with none at hand.
 
-    It finds operations that a platform lacks, and Pallas kernels that JAX rejects for
-    it. No accelerator's compiler runs, so what only that would refuse, such as a kernel
-    that needs too much memory, passes; `fake_pod` finds those. Nothing is run. A
-    kernel that asks which chip it is on is told a TPU v5p or an H100.
+    The function is traced while the devices say that they are a TPU v5p or an H100, so
+    it takes the branches that it would take there. A faked pmap is lowered as a real
+    one, and a kernel in interpret mode as a real kernel. Nothing is run or compiled:
+    what only a compiler refuses, such as a kernel that needs too much memory, passes.
 
     Args:
         fn: A function, which is jitted if it is not yet. A wrapper such as `nnx.jit`
             will do. Give it keyword arguments through `functools.partial`.
         *args: The arguments of a call. `ShapeDtypeStruct`s can stand for arrays.
-        platforms: One or more of "tpu", "cuda", "rocm" and "cpu".
+        platforms: One or more of "tpu", "cuda" (or "gpu"), "rocm" and "cpu".
         **options: The options of every assertion.
 
     Raises:
@@ -57,43 +71,63 @@ def assert_lowers_for(
     call.check_inputs()
     if call.is_compiled:
         raise Misuse("an executable cannot be lowered again. Pass its function.")
-    traced = _traced(call, names)
-    errors = {}
+    errors, traced_for_some = {}, False
     for name in names:
         try:
-            with jax.disable_jit(False), preparing_for(name):
-                each = traced[name]
-                if isinstance(each, Exception):
-                    raise each
-                each.lower(lowering_platforms=(name,))
-        except Warning:  # The caller has made it an error, but the function lowers.
+            with _as_on(name):
+                traced = cast(Traced, dataclasses.replace(call).stage)
+            traced_for_some = True
+            with _as_on(name):  # Again, since tracing may have imported Pallas.
+                traced.lower(lowering_platforms=(name,))
+        except (Warning, UnsupportedJaxError):  # Neither is about the platform.
             raise
         except Exception as error:
             errors[name] = error
+    if not traced_for_some:
+        _ = call.stage  # An error that this machine's devices meet too is no verdict.
     if errors:
         title = getattr(call.function, "__name__", "the function")
         raise Failure(
             f"{title} does not lower for {' or '.join(errors)}",
             *(f"  {name}  {_error_text(error)}" for name, error in errors.items()),
-            "Use another operation there; jax.lax.platform_dependent can choose one.",
+            *dict.fromkeys(map(_advice, errors.values())),
         )
 
 
-def _traced(call: Call, platforms: list[str]) -> dict[str, Traced | Exception]:
-    """Traces once, or else for each platform: a kernel may ask which chip it is on."""
-    try:
-        return dict.fromkeys(platforms, cast(Traced, call.stage))
-    except Exception:
-        traced: dict[str, Traced | Exception] = {}
-        for name in platforms:
-            try:
-                with preparing_for(name):
-                    traced[name] = cast(Traced, dataclasses.replace(call).stage)
-            except Exception as error:
-                traced[name] = error
-        if not any(isinstance(each, Traced) for each in traced.values()):
-            raise
-        return traced
+@contextlib.contextmanager
+def _as_on(platform: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.disable_jit(False))
+        # Or JAX would drop the frames that say which operation has failed.
+        stack.enter_context(private.traceback_filtering("off"))
+        stack.enter_context(devices.posing())
+        stack.enter_context(disguised_as(platform))
+        stack.enter_context(real_in_this_thread(_enough_devices))
+        if platform != "cpu" and "jax.experimental.pallas" in sys.modules:
+            rule = functools.partial(_not_interpreted, threading.get_ident())
+            stack.enter_context(on_rule(private.pallas_call_p, rule))
+        yield
+
+
+def _enough_devices(count: int) -> list[jax.Device]:
+    if jax.device_count() >= count:
+        return list(jax.devices())
+    return list(devices.client_for(description.cpus(count, 1)).devices())
+
+
+def _not_interpreted(
+    thread: int,
+    lower: Wrapper,
+    context: LoweringRuleContext,
+    *operands: object,
+    **params: object,
+) -> object:
+    if threading.get_ident() != thread or not params["interpret"]:
+        return lower(context, *operands, **params)
+    results = lower(context, *operands, **{**params, "interpret": False})
+    if context.tokens_in.effects() and context.tokens_out is None:
+        context.set_tokens_out(context.tokens_in)  # For the interpreter's callbacks.
+    return results
 
 
 def _names(platforms: object) -> list[str]:
@@ -101,11 +135,12 @@ def _names(platforms: object) -> list[str]:
     given = (
         list(platforms) if several and isinstance(platforms, Iterable) else [platforms]
     )
-    if not given or not all(name in _PLATFORMS for name in given):
+    names = [str(name).strip().lower().replace("gpu", "cuda") for name in given]
+    if not names or not all(name in _PLATFORMS for name in names):
         raise Misuse(
             f"platforms must be one or more of {_PLATFORMS}, got {brief(platforms)}."
         )
-    return list(dict.fromkeys(map(str, given)))
+    return list(dict.fromkeys(names))
 
 
 def _error_text(error: Exception) -> str:
@@ -113,3 +148,19 @@ def _error_text(error: Exception) -> str:
     text = clip(re.sub(r"\s*\n\s*", " ", str(error)), 800)
     place = f"{os.path.basename(source)}  " if source else ""
     return f"{place}{type(error).__name__}: {text}"
+
+
+def _advice(error: Exception) -> str:
+    """Goes by the operations that JAX was lowering, from the outermost inwards."""
+    failed = equations_being_lowered(error)
+    names = [equation.primitive.name for equation in failed]
+    if not failed:
+        return "It fails while it is traced. See what it does on that platform alone."
+    if "pallas_call" in names:
+        # Mosaic has no type of error for this, and only the advice depends on it.
+        if names[-1] == "pallas_call" and "partitioned" in str(error):
+            return "Call the kernel inside a jax.shard_map over all of the mesh's axes."
+        return "Change the kernel or its blocks, or call it only on its own platform."
+    if failed[-1].params.get("axis_index_groups"):
+        return "Give the groups equal sizes, or use a mesh axis for each group."
+    return "Use another operation there; jax.lax.platform_dependent can choose one."

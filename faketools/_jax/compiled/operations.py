@@ -62,16 +62,17 @@ def main_function(stage: jax.stages.Traced | jax.stages.Lowered) -> Function:
     return _Module(stage).function("main")
 
 
+def equations_being_lowered(error: BaseException) -> list[Equation]:
+    """Returns the operation that JAX could not lower, after those that contain it."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    found = (frame.f_locals.get("eqn") for frame in frames)
+    return [each for each in found if each is not None and hasattr(each, "source_info")]
+
+
 def stack_of_failed_lowering(error: BaseException) -> list[Frame]:
     """Returns where the program has the operation that JAX could not lower."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    equations = (frame.f_locals.get("eqn") for frame in reversed(frames))
-    return [
-        frame
-        for equation in equations
-        if equation is not None and hasattr(equation, "source_info")
-        for frame in _traced_origin(equation).stack
-    ]
+    equations = reversed(equations_being_lowered(error))
+    return [frame for each in equations for frame in _traced_origin(each).stack]
 
 
 def _traced_function(jaxpr: object) -> Function:

@@ -17,6 +17,7 @@ from faketools._jax.cache_scopes import Scope
 from faketools._jax.compiled.types import Client
 from faketools._jax.config import global_setting
 from faketools._jax.hooks.patch import Wrapper, changed, patched, wrapped
+from faketools._jax.hooks.settings import start_up_options_accepted
 from faketools._jax.names import Names, private
 from faketools._util.shared_patch import SharedPatch
 
@@ -128,10 +129,21 @@ def _clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
             first = default.devices()[0]
             stack.enter_context(global_setting("jax_default_device", first))
             stack.enter_context(_absl_flags_definable())
+        stack.enter_context(start_up_options_accepted())
         _forget_devices()
         if default not in (None, cpu):
             stack.enter_context(_default_by_thread())
         yield
+
+
+@contextlib.contextmanager
+def also_named(platform: str, client: Client) -> Iterator[None]:
+    """Makes `jax.devices(platform)` give `client`'s devices, unless it has some."""
+    try:
+        with changed(Names.backends, lambda real: {platform: client} | real):
+            yield
+    finally:
+        _forget_devices()
 
 
 def _ours(chosen: Callable[[], jax.Device]) -> jax.Device:

@@ -135,6 +135,8 @@ def around(wrapper: Wrapper, inner: Any) -> object:
     """Returns what `wrapped` puts in the place of `inner`."""
     if isinstance(inner, property):
         return property(functools.partial(wrapper, inner.fget), inner.fset)
+    if isinstance(inner, functools.cached_property):
+        return property(functools.partial(wrapper, inner.__get__))
 
     # A function, not a partial, so that on a class it binds as a method.
     def call(*args: object, **kwargs: object) -> object:

@@ -7,6 +7,7 @@ replaced, JAX still handles keywords, static arguments, `in_axes` and `.lower` i
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -161,3 +162,18 @@ def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
         wrapped(Names.pmap_size, mapped_size),
     ):
         yield
+
+
+def real_in_this_thread(
+    devices: Callable[[int], Sequence[jax.Device]],
+) -> contextlib.AbstractContextManager[None]:
+    """Makes a faked pmap real again, on the `devices(count)` that it then needs."""
+    thread = threading.get_ident()
+
+    def mesh_devices(choose: Wrapper, *options: object) -> object:
+        chosen = choose(*options)
+        if type(chosen) is not Request or threading.get_ident() != thread:
+            return chosen
+        return tuple(chosen.devices or devices(chosen.size))[: chosen.size]
+
+    return wrapped(Names.pmap_devices, mesh_devices)

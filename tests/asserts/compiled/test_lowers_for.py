@@ -17,13 +17,15 @@ def spectrum(x):
     return jnp.linalg.eigvals(x)
 
 
-def doubling(block):
+def doubling(block, **options):
     def kernel(x, out):
         out[...] = 2 * x[...]
 
     spec = pl.BlockSpec(block, lambda i: (0, 0))
     shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
-    return pl.pallas_call(kernel, shape, grid=(1,), in_specs=[spec], out_specs=spec)
+    return pl.pallas_call(
+        kernel, shape, grid=(1,), in_specs=[spec], out_specs=spec, **options
+    )
 
 
 def test_a_missing_operation_is_named_with_its_line(failure):
@@ -95,8 +97,73 @@ def test_on_a_mesh(fake, put, failure):
         assert "'eig'" in failure(ft.assert_lowers_for, mapped(spectrum), x)
 
 
+def test_platforms_as_people_type_them(failure):
+    ft.assert_lowers_for(spectrum, X, platforms="GPU")
+    assert "for tpu\n" in failure(ft.assert_lowers_for, spectrum, X, platforms="TPU")
+
+
+def has_tpus():
+    try:
+        return bool(jax.devices("tpu"))
+    except RuntimeError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "fake", [ft.fake_devices(2), ft.fake_mesh(2), ft.fake_mesh("h100-2")], ids=repr
+)
+def test_the_branch_that_a_tpu_takes_is_lowered(fake, put, failure):
+    with fake:
+        mesh = jax.sharding.Mesh(jax.devices(), "d")
+        for is_tpu in (
+            lambda: jax.default_backend() == "tpu",
+            lambda: jax.local_devices()[-1].platform == "tpu",
+            lambda: mesh.devices[0].device_kind.startswith("TPU"),
+            lambda: jax.make_mesh((2,), ("d",)).devices[1].platform == "tpu",
+            has_tpus,
+        ):
+            step = jax.jit(lambda x, is_tpu=is_tpu: spectrum(x) if is_tpu() else x)
+            x = put(mesh, P("d"), X)
+            step(x)  # A trace for this machine is in the cache.
+            assert "for tpu\n" in failure(ft.assert_lowers_for, step, x)
+            assert not is_tpu()
+            ft.assert_trees_all_equal(step(x), X)
+
+
+@pytest.mark.parametrize("fake", [ft.fake_pmap, ft.lockstep])
+def test_a_faked_pmap_is_lowered_as_a_real_one(fake, failure):
+    def summing(groups):
+        return jax.pmap(lambda x: lax.psum(x, "i", axis_index_groups=groups), "i")
+
+    with fake():
+        ft.assert_lowers_for(summing([[0, 1], [2, 3]]), X[:4])
+        uneven = summing([[0], [1, 2, 3]])
+        assert "equal sizes" in failure(ft.assert_lowers_for, uneven, X[:4])
+        assert uneven(X[:4])[:, 0].tolist() == [1, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "interpret", [True, pltpu.InterpretParams()], ids=["plain", "tpu"]
+)
+def test_a_kernel_in_interpret_mode_is_lowered_as_a_real_one(interpret, failure):
+    for_tpus = functools.partial(ft.assert_lowers_for, platforms="tpu")
+    for_tpus(doubling((128, 128), interpret=interpret), X)
+    text = failure(for_tpus, doubling((3, 3), interpret=interpret), X)
+    assert "block shape" in text and "Change the kernel" in text
+
+
+def test_a_kernel_on_a_mesh_needs_a_shard_map(line, put, failure):
+    kernel, x = doubling((128, 128)), put(line, P(), X)
+    text = failure(ft.assert_lowers_for, kernel, x, platforms="tpu")
+    assert text.endswith("inside a jax.shard_map over all of the mesh's axes.")
+    mapped = jax.shard_map(
+        kernel, mesh=line, in_specs=P(), out_specs=P(), check_vma=False
+    )
+    ft.assert_lowers_for(mapped, x, platforms="tpu")
+
+
 def test_bad_calls():
-    for platforms in (), "gpu", ["tpu", "TPU"], None, 3:
+    for platforms in (), "npu", ["tpu", "v5p"], None, 3:
         with pytest.raises(ft.MisuseError, match="platforms must be"):
             ft.assert_lowers_for(jnp.sin, X, platforms=platforms)
     with pytest.raises(ft.MisuseError, match="cannot be lowered again"):
