@@ -28,6 +28,7 @@ from faketools._errors import ForeignDeviceError
 from faketools._hosts.cluster import MAX_HOSTS, checked_timeout
 from faketools._hosts.pickling import Codec, require_cloudpickle
 from faketools._hosts.shards import put_together, take_apart
+from faketools._jax import unknowns
 from faketools._jax.hooks.devices import BACKEND, Backend, pooled_clients
 from faketools._jax.meshes import no_mesh
 from faketools._jax.tracing import outside_traces
@@ -242,6 +243,9 @@ class _Runtime:
         self._states.clear()
         self._methods.clear()
 
+    def is_on_accelerators(self, array: jax.Array) -> bool:
+        return not self._cpu_of.keys().isdisjoint(array.sharding.device_set)
+
     def cpu_devices(self, devices: Sequence[jax.Device]) -> list[jax.Device]:
         for device in devices:
             if not isinstance(device, jax.Device) or device.platform != "cpu":
@@ -329,6 +333,23 @@ class _Runtime:
 _RUNTIME: SharedPatch[_Runtime] = SharedPatch(
     lambda _: colocated_python_taken_over(_RUNTIME.current)
 )
+
+
+def _why_unknown(subject: object, aspect: unknowns.Aspect) -> str | None:
+    if (
+        aspect is unknowns.Aspect.PLATFORM
+        and isinstance(subject, jax.Array)
+        and not isinstance(subject, jax.core.Tracer)
+        and any(each.is_on_accelerators(subject) for each in _RUNTIME.settings())
+    ):
+        return (
+            f"it is on the accelerators of {_NAME}, which are really CPUs. Compare "
+            'x.devices() with jax.devices() or jax.devices("cpu")'
+        )
+    return None
+
+
+unknowns.register(_why_unknown)
 
 
 def _maker(program: Program) -> Callable[[], object]:

@@ -14,6 +14,8 @@ class Aspect(enum.Enum):
     VALUES = enum.auto()
     SHARDING = enum.auto()
     LAYOUT = enum.auto()
+    # Whether an array is on a CPU or on an accelerator.
+    PLATFORM = enum.auto()
     # Whether the devices that should hold equal copies of an array really do.
     COPIES = enum.auto()
     # What the compiler makes of a `Lowered` or `Compiled`: collectives, memory, ...

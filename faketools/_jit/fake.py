@@ -7,7 +7,7 @@ import jax
 
 from faketools._errors import UnsupportedJaxError
 from faketools._jax.hooks.settings import updates_ignored
-from faketools._jit.control_flow import numbers_made_arrays
+from faketools._jit.control_flow import loop_types_kept
 from faketools._jit.shardings import shardings_kept
 from faketools._layouts.fake import LAYOUTS_WITHOUT_JIT
 from faketools._util.arguments import check_booleans
@@ -20,7 +20,7 @@ _JIT_OFF: SharedPatch[bool] = SharedPatch(
 _REPAIRS: list[SharedPatch[None]] = [
     LAYOUTS_WITHOUT_JIT,
     SharedPatch(lambda _: shardings_kept()),
-    SharedPatch(lambda _: numbers_made_arrays()),
+    SharedPatch(lambda _: loop_types_kept()),
 ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from faketools._jax.hooks import shard_map
 from faketools._jax.hooks.pmap import PmapCall
+from faketools._jit.control_flow import BRANCH_RUNNER
 from faketools._jit.fake import jit_off
 from faketools._lockstep.checkpoint import checkpoints_inlined
 from faketools._pmap.fake import PMAP_MODE
@@ -30,6 +31,7 @@ def _patch_jax(_: bool) -> Iterator[None]:
         shard_map.shard_map_taken_over(run.run_shard_map),
         shard_map.psum_of_constants_taken_over(exchange.psum_of_constant),
         shard_map.casts_marked(gradient_origins.of_cast),
+        BRANCH_RUNNER.on(exchange.take_branch),
         checkpoints_inlined(),
     ):
         yield

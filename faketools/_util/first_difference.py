@@ -18,6 +18,7 @@ from faketools._util.text import brief, clip, describe, show
 _Fields = dict[str, object]
 _ABSENT = object()
 _ATOMS = (str, bytes, int, float, complex, type, types.ModuleType, np.generic)
+_OPEN = (types.FunctionType, functools.partial, dict, list, tuple)
 
 
 class Difference(NamedTuple):
@@ -96,6 +97,31 @@ def holds_arrays(value: object, depth: int = 6) -> bool:
     if not depth or isinstance(value, (*_ATOMS, types.FunctionType, functools.partial)):
         return False
     return any(holds_arrays(part, depth - 1) for part in _fields(value).values())
+
+
+def captured_arrays(function: object) -> Iterator[tuple[str, object]]:
+    """Yields the arrays in a closure or a partial, at any nesting, with their paths.
+
+    Pytrees are opened too, but no other object: it may have nothing to do with a model.
+    """
+    pending = [("", function)]
+    seen: dict[int, object] = {}
+    while pending:
+        path, value = pending.pop()
+        if id(value) in seen or isinstance(value, _ATOMS):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, np.ndarray | jax.Array):
+            yield path, value
+        elif isinstance(value, _OPEN) or _wraps(value):
+            pending += [(path + name, part) for name, part in _fields(value).items()]
+        else:
+            flat = jax.tree.leaves_with_path(value)
+            pending += [(path + jax.tree_util.keystr(key), part) for key, part in flat]
+
+
+def _wraps(value: object) -> bool:
+    return callable(value) and hasattr(value, "__wrapped__")
 
 
 def _unequal(ours: _Fields, theirs: _Fields) -> Iterator[tuple[str, object, object]]:

@@ -445,3 +445,15 @@ def test_nesting_threads_and_other_fakes():
 def test_bad_arguments(args, options, error, message):
     with raises(message, error=error):
         fake_colocated_python(*args, **options)
+
+
+def test_an_accelerator_does_not_pass_for_the_host():
+    with fake_colocated_python(2):
+        on_cpu = jax.device_put(np.ones(2), jax.devices("cpu")[0])
+        on_accelerator = jax.device_put(np.ones(2), jax.devices()[0])
+        faketools.assert_tree_is_on_host(on_cpu)
+        faketools.assert_tree_is_on_device(on_accelerator, device=jax.devices()[0])
+        with pytest.raises(faketools.MisuseError, match="on the accelerators"):
+            faketools.assert_tree_is_on_host({"x": on_accelerator})
+        with pytest.raises(faketools.MisuseError, match="on the accelerators"):
+            faketools.assert_tree_is_on_device(on_accelerator, platform="cpu")

@@ -102,3 +102,39 @@ def test_loops_and_branches_make_arrays_of_numbers(fake, four_devices):
     real = jax.device_get(jax.pmap(body)(X))
     with getattr(faketools, fake)():
         faketools.assert_trees_all_equal(jax.pmap(body)(X), real, strict=True)
+
+
+LOOPS = {
+    "scan": lambda f, c: lax.scan(lambda c, _: (f(c), None), c, length=2)[0],
+    "fori_loop": lambda f, c: lax.fori_loop(0, 2, lambda _, c: f(c), c),
+    "while_loop": lambda f, c: lax.while_loop(
+        lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, c)
+    )[1],
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda c: {"w": c["w"] * np.float32(2)},
+        lambda c: {"w": c["w"][None]},
+        lambda c: c.update(b=c["w"]) or c,
+    ],
+    ids=["dtype", "shape", "structure"],
+)
+def test_a_carry_that_changes_its_type_is_refused(loop, body):
+    for fake in faketools.fake_jit(False), faketools.fake_jit():
+        with fake, pytest.raises(TypeError, match="carry"):
+            loop(body, {"w": jnp.ones(2, jnp.bfloat16)})
+
+
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+@pytest.mark.parametrize("start", [0, np.float64(1)])
+def test_a_carry_that_jax_converts_is_accepted(loop, start):
+    def body(c):
+        return c + jnp.float32(0.5)
+
+    real = loop(body, start)
+    with faketools.fake_jit():
+        faketools.assert_trees_all_equal(loop(body, start), real, strict=True)

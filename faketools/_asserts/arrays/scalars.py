@@ -343,10 +343,13 @@ def _has_arrays(tree: object) -> bool:
 
 def _as_arrays(a: object, b: object) -> tuple[Any, Any]:
     """Does to two operands what `==` would: types Python floats, drops unit axes."""
-    a, b = as_array(_weak(a, b)), as_array(_weak(b, a))
-    if a.shape != b.shape and a.size == b.size == 1:
-        return a.reshape(()), b.reshape(())
-    return a, b
+    x, y = (
+        each if isinstance(each, np.ma.MaskedArray) else as_array(each)
+        for each in (_weak(a, b), _weak(b, a))
+    )
+    if x.shape != y.shape and x.size == y.size == 1:
+        return x.reshape(()), y.reshape(())
+    return x, y
 
 
 def _weak(x: object, other: object) -> Any:

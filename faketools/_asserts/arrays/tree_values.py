@@ -16,7 +16,7 @@ from faketools._asserts.compare.rules import (
     WithinUlps,
     checked_tolerance,
 )
-from faketools._util.first_difference import holds_arrays
+from faketools._util.first_difference import captured_arrays, holds_arrays
 
 _FINITE = Finite()
 
@@ -26,7 +26,8 @@ def assert_tree_all_finite(tree_like: object, **options: Unpack[Options]) -> Non
     """Checks that no leaf holds a NaN or an infinity, on any device.
 
     Args:
-        tree_like: A pytree. Strings, keys and callables in it are passed over.
+        tree_like: A pytree. Strings and keys in it are passed over. Of a function or
+            a partial, the arrays that it has captured are checked.
         **options: The common options, such as `custom_message`.
 
     Raises:
@@ -46,18 +47,28 @@ def assert_tree_all_finite(tree_like: object, **options: Unpack[Options]) -> Non
             break
     else:
         return
-    count = len(flat)
+    captured = [
+        (i, path, array)
+        for i, leaf in enumerate(flat)
+        if leaves.is_structure(leaf)
+        for path, array in captured_arrays(leaf)
+    ]
     # A model that is no pytree is callable too, but its weights must not be skipped.
     flat = [
         0 if kept is None and not holds_arrays(leaf) else leaf
         for leaf, kept in zip(flat, leaves.measured(tree_like), strict=True)
     ]
+    flat += [array for *_, array in captured]
 
     def summary(bad: list[int]) -> str:
-        return f"{len(bad)} of {count} leaves are not finite"
+        return f"{len(bad)} of {len(flat)} leaves are not finite"
+
+    def labels() -> list[str]:
+        paths = leaves.paths(tree_like)
+        return paths + [paths[i] + path for i, path, _ in captured]
 
     check = ValueCheck("assert_tree_all_finite", options, _FINITE, summary)
-    enforce(check, [flat], lambda: leaves.paths(tree_like))
+    enforce(check, [flat], labels)
 
 
 @assertion

@@ -43,8 +43,12 @@ def enforce(
     later = slot is not None and tracing.is_staging()
     rows = {i: [judge.as_array(column[i]) for column in columns] for i in doubtful}
     known, unknown = {}, {}
+    problems: judge.Problems = {}
     for i, row in rows.items():
         operands = [Operand.of(x) for x in row]
+        if _masks_differ([column[i] for column in columns]):
+            problems[i] = operands[0].describe(), "different elements are masked"
+            continue
         waits = any(
             isinstance(x.value, jax.Array if later else jax.core.Tracer)
             for x in operands
@@ -53,7 +57,8 @@ def enforce(
             unknown[i] = row
         else:
             known[i] = operands
-    if problems := judge.judge(check.rule, known):
+    problems |= judge.judge(check.rule, known)
+    if problems:
         raise judge.failure(check, problems, labels())
     if not unknown:
         return
@@ -65,6 +70,17 @@ def enforce(
     else:  # An uncompiled shard_map, which runs each operation at once.
         with pending.reporting_at_end():
             enforce(check, columns, labels)
+
+
+def _masks_differ(row: Sequence[Any]) -> bool:
+    """The rules see only the data of a NumPy masked array."""
+    if not any(isinstance(x, np.ma.MaskedArray) for x in row):
+        return False
+    try:
+        first, *others = np.broadcast_arrays(*map(np.ma.getmask, row))
+    except ValueError:  # The shapes differ, which the rule reports.
+        return False
+    return any((first != other).any() for other in others)
 
 
 @np.errstate(all="ignore")

@@ -19,6 +19,7 @@ from faketools._asserts.common.shape_patterns import checked_index
 from faketools._asserts.placement.readable import DELETED
 from faketools._asserts.placement.sharding_text import devices_of
 from faketools._jax.tracers import peel
+from faketools._jax.unknowns import Aspect
 from faketools._util.arguments import platform_name
 from faketools._util.text import brief, counted, device_names
 
@@ -184,6 +185,7 @@ def assert_tree_is_on_host(
             return None
         return f"is on {device_names(devices_of(sharding))}, {reason}"
 
+    leaves.refuse_unknown(tree, Aspect.PLATFORM)
     _check_places(tree, problem, numpy_passes=True)
 
 
@@ -223,6 +225,8 @@ def assert_tree_is_on_device(
         wanted = device_names([device]) if device else f"one {' or '.join(platforms)}"
         return f"is on {device_names(devices_of(sharding))}, expected {wanted}"
 
+    if device is None:
+        leaves.refuse_unknown(tree, Aspect.PLATFORM)
     _check_places(tree, problem)
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from faketools._jax import jaxprs
 from faketools._replicas.core.collectives import Params
 from faketools._replicas.core.primitives import branch_for_platform
+from faketools._replicas.lockstep.exchange import take_branch
 from faketools._replicas.lockstep.traced_calls import NeedsTracingError
 
 
@@ -22,9 +23,10 @@ def _known(value: jax.Array) -> int:
 def _cond(args: list[jax.Array], params: Params) -> list[jax.Array]:
     index, *operands = args
     branch = branch_for_platform(params, jax.default_backend())
-    if branch is None:
-        branch = params["branches"][_known(index)]
-    return jaxprs.evaluate(branch, *operands)
+    if branch is not None:
+        return jaxprs.evaluate(branch, *operands)
+    taken = params["branches"][_known(index)]
+    return take_branch(index, lambda: jaxprs.evaluate(taken, *operands))
 
 
 def _while(args: list[jax.Array], params: Params) -> list[jax.Array]:

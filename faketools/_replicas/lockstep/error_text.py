@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs
-from faketools._jax.hooks import shard_map
 from faketools._jax.types import SourceInfo
 from faketools._replicas.core.errors import MISMATCH_ADVICE
 from faketools._replicas.core.grid import Grid
@@ -39,7 +38,7 @@ def disagreement(
             what = call.description()
             if call.axes != first.pending.axes:
                 what += f" over {_axes(call.axes)}"
-            if shard_map.marked_origin(call.source):
+            if call.sums_gradient:
                 advice = _GRADIENT_ADVICE
             rows.append((index, what, jaxprs.source_line(call.source)))
         elif member.done:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from faketools._errors import CollectiveMismatchError
 from faketools._jax import jaxprs, meshes, tracing
 from faketools._jax.extend import source_info_util
 from faketools._jax.hooks import shard_map
+from faketools._jax.tracing import Differentiation
 from faketools._replicas.core import collectives, point_to_point
 from faketools._replicas.core.collectives import CollectiveRule, Params
 from faketools._replicas.core.grid import Grid, Groups
@@ -26,9 +27,11 @@ from faketools._replicas.lockstep.replica import (
     current_replica,
 )
 from faketools._replicas.lockstep.traced_calls import wait_for
-from faketools._replicas.lockstep.tracer import ReplicaTrace
+from faketools._replicas.lockstep.tracer import LockstepTracer, ReplicaTrace
 from faketools._replicas.stacked.program import Program
 from faketools._util.prng_keys import is_key
+
+_Result = TypeVar("_Result")
 
 # The one axis of a group, whatever axes and `axis_index_groups` it was formed by.
 _GROUP = "faketools_group"
@@ -128,7 +131,14 @@ def _pending(
     kinds = tuple((aval.shape, aval.dtype) for aval in avals)
     signature = rule.primitive, kinds, details, local, origin
     return PendingCollective(
-        axes, members, signature, description, source, values, compute=compute
+        axes,
+        members,
+        signature,
+        description,
+        source,
+        values,
+        compute=compute,
+        sums_gradient=bool(origin),
     )
 
 
@@ -267,3 +277,51 @@ def psum_of_constant(
         # As in JAX, a Python or NumPy value stays one.
         total = np.asarray(total) if hasattr(constant, "dtype") else results[0].item()
     return as_jax_would(total, [axis for axis in axes if axis not in own], None)
+
+
+def take_branch(selector: jax.Array, run: Callable[[], _Result]) -> _Result:
+    """Runs a `lax.cond` or `lax.switch`, and raises if devices would get it wrong.
+
+    With `grad` around the map, JAX sums a replicated value's gradient where that is
+    cast to varying. In a branch that only some replicas take, the sum hangs. After it,
+    the sum mixes the gradients of different values. Lockstep needs no such sum, and so
+    would hide both faults.
+    """
+    traces = tracing.with_ancestors(tracing.current_trace())
+    trace = next((each for each in traces if isinstance(each, ReplicaTrace)), None)
+    if (
+        trace is None
+        or trace.alone
+        or not isinstance(selector, LockstepTracer)
+        or tracing.differentiation(trace.parent_trace) is Differentiation.FORWARD
+    ):
+        return run()
+    grid, before = trace.replica.grid, trace.casts.copy()
+    result = run()
+    differentiated = [
+        x
+        for x in jax.tree.leaves(result)
+        if isinstance(x, LockstepTracer)
+        and tracing.without_derivatives(x.val) is not x.val
+    ]
+    for axis in grid.sizes:
+        if axis not in jax.typeof(selector).mat.varying:
+            continue
+        replicated = [
+            x for x in differentiated if axis not in jax.typeof(x).mat.varying
+        ]
+        if trace.casts[axis] > before[axis]:
+            what = f"in branch {selector}"
+        elif replicated:
+            what = f"of value {hash(tuple(x.origin for x in replicated)) % 2**32:08x}"
+        else:
+            continue
+        members = _members(grid, "psum", (axis,), None)[trace.replica.index]
+        description = functools.partial("psum for the gradient {}".format, what)
+        source = source_info_util.current()
+        trace.replica.wait_for(
+            PendingCollective(
+                (axis,), members, what, description, source, sums_gradient=True
+            )
+        )
+    return result

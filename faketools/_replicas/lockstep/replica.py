@@ -45,6 +45,8 @@ class PendingCollective:
     )
     # Whether the replica can go on by itself if the others do not come.
     can_go_on: Callable[[], bool] = lambda: False
+    # Whether JAX makes it, and not the user, to sum a replicated value's gradient.
+    sums_gradient: bool = False
 
 
 class _Abandoned(BaseException):

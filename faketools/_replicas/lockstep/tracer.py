@@ -1,7 +1,8 @@
 """A replica's values: plain arrays, with the types that JAX gives them in a map."""
 
+import collections
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Self, TypeVar
 
@@ -88,6 +89,9 @@ class ReplicaTrace(BodyTrace):
         # Whether it runs a derivative's rule, for which no other replica will wait.
         self.alone = alone
         self.has_failed = False
+        # For each axis, how often a value with a derivative from outside the map was
+        # cast to varying.
+        self.casts: collections.Counter[Hashable] = collections.Counter()
 
     @contextmanager
     def entered(self) -> Iterator[None]:

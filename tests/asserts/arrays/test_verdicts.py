@@ -251,3 +251,29 @@ def test_values_that_a_fake_cannot_know_are_refused(check, line, put, monkeypatc
     with pytest.raises(ft.MisuseError, match="cannot be checked: use real devices"):
         check(x)
     ft.assert_trees_all_equal_shapes_and_dtypes(x, x)
+
+
+@pytest.mark.parametrize("check", [*BY_VALUE, ft.assert_equal])
+def test_masks_are_compared(check, failure):
+    masked = lambda *mask: np.ma.array([1.0, 2.0], mask=mask)
+    check({"x": masked(0, 1)}, {"x": masked(0, 1)})
+    check(masked(0, 0), jnp.array([1.0, 2.0]))
+    for other in masked(1, 0), np.array([1.0, 2.0]), jnp.array([1.0, 2.0]):
+        text = failure(check, {"x": other}, {"x": masked(0, 1)})
+        assert "['x']" in text
+        assert "different elements are masked" in text
+
+
+@pytest.mark.parametrize(
+    ("capture", "path"),
+    [
+        (lambda w: lambda x: x @ w, ".<closure>.w"),
+        (lambda w: lambda x, w=w: x @ w, ".__defaults__[0]"),
+        (lambda w: functools.partial(jnp.dot, b={"w": w}), ".keywords['b']['w']"),
+        (lambda w: jax.jit(lambda x: x @ w), ".__wrapped__.<closure>.w"),
+    ],
+)
+def test_arrays_that_a_function_captures_must_be_finite(capture, path, failure):
+    ft.assert_tree_all_finite({"w": X, "f": capture(X)})
+    text = failure(ft.assert_tree_all_finite, {"w": X, "f": capture(X * np.nan)})
+    assert f"['f']{path}" in text

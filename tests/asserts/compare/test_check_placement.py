@@ -240,3 +240,35 @@ def test_loop_test_still_runs_once_for_each_turn():
     result = ft.chexify(jax.jit(lambda x: loop_test(check, 3, x)), False)(GOOD)
     np.testing.assert_array_equal(result, GOOD * 8)
     assert sorted(map(float, seen)) == [1, 2, 4, 8]
+
+
+def in_a_kernel(x):
+    from jax.experimental import pallas
+
+    def kernel(source, target):
+        target[...] = finite(source[...])
+
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pallas.pallas_call(kernel, like, interpret=True)(x)
+
+
+@pytest.mark.parametrize("call", [lax.composite(finite, "test.finite"), in_a_kernel])
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_check_in_a_call_that_hides_its_effects(call, is_used):
+    checked = ft.chexify(jax.jit(lambda x: (x, call(x))[is_used]), async_check=False)
+    checked(GOOD)
+    with pytest.raises(AssertionError, match="not finite"):
+        checked(BAD)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap, grad, jax.jit])
+def test_debug_check_runs_whether_or_not_it_is_compiled(transform):
+    def f(x):
+        checkify.debug_check(jnp.all(x > 0), "not positive")
+        return x
+
+    checked = ft.chexify(transform(f), async_check=False)
+    checked(GOOD)
+    with pytest.raises(checkify.JaxRuntimeError, match="not positive"):
+        checked(-GOOD)
+    transform(f)(-GOOD)  # Outside chexify it does nothing, as in JAX.

@@ -22,6 +22,7 @@ from faketools._asserts.compare.traced import runtime_checks
 from faketools._errors import MisuseError
 from faketools._jax.hooks.lowering import on_rule, platforms_with_rule
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
+from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
 from faketools._jax.tracers import Axes
 from faketools._jax.types import LoweringRuleContext
@@ -30,6 +31,8 @@ from faketools._util.text import device_names, replica_name
 Sink = Callable[[object, Exception], None]
 """Takes something that identifies a failed check, and its error."""
 _SinkFinder = Callable[[], Sink | None]
+
+_CHECK_IMPL = Name("checkify:check_p.impl", "Would skip an uncompiled `debug_check`")
 
 # Checkify reports the failure with the lowest code, so never an entry with this one.
 _LAST_CODE = np.int32(2**30)
@@ -108,7 +111,8 @@ def adapted(current_sink: _SinkFinder) -> Iterator[None]:
     check_p = private.check_p
     shard_map_p = private.shard_map_p
     with contextlib.ExitStack() as stack:
-        lower, rule = _wrappers(current_sink)
+        run, lower, rule = _wrappers(current_sink)
+        stack.enter_context(wrapped(_CHECK_IMPL, run))
         for platform in platforms_with_rule(check_p):
             stack.enter_context(on_rule(check_p, lower, platform))
         rules = private.checkify_rules
@@ -119,11 +123,21 @@ def adapted(current_sink: _SinkFinder) -> Iterator[None]:
 
 
 @functools.cache
-def _wrappers(current_sink: _SinkFinder) -> tuple[Wrapper, Wrapper]:
+def _wrappers(current_sink: _SinkFinder) -> tuple[Wrapper, ...]:
     """They stay the same from call to call, and so do the rules that JAX caches by."""
-    return functools.partial(_lower, current_sink), functools.partial(
-        _shard_map_rule, current_sink
-    )
+    wrappers = _run, _lower, _shard_map_rule
+    return tuple(functools.partial(each, current_sink) for each in wrappers)
+
+
+def _run(
+    current_sink: _SinkFinder,
+    original: Callable[..., object],
+    *operands: object,
+    debug: bool,
+    **params: object,
+) -> object:
+    """Outside `checkify` JAX skips a `debug_check`, which `chexify` must not."""
+    return original(*operands, debug=debug and current_sink() is None, **params)
 
 
 def _lower(

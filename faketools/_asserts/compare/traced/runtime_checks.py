@@ -5,9 +5,10 @@ no transformation drops it or has to thread an error through the program. It
 differentiates to nothing, and vmap only notes where the batch axis went. When lowered
 it becomes `if check.may_fail(values): check.inspect(values)`, on every device.
 
-Two things would lose a check all the same. XLA skips the test of a loop whose length
-it can count, which `loop_tests_kept` prevents. And reverse mode never computes
-tangents, so a check of one is refused.
+Three things would lose a check all the same. XLA skips the test of a loop whose length
+it can count, which `loop_tests_kept` prevents. Some calls hide their body's effects,
+which `_show_checks_in` mends. And reverse mode never computes tangents, so a check of
+one is refused.
 """
 
 import contextlib
@@ -22,9 +23,12 @@ import numpy as np
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
+from faketools._jax import jaxprs
 from faketools._jax.extend import core
 from faketools._jax.hooks.launching import on_launch
 from faketools._jax.hooks.lowering import on_rule
+from faketools._jax.hooks.patch import wrapped
+from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.tracers import Axes, Level
 from faketools._jax.tracing import current_trace, with_ancestors
@@ -36,6 +40,13 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _NESTED_MAPS_ADD_AXES = jax.__version_info__ >= (0, 10)
 # JAX cannot compile a check in these, and removes it if their result is not used.
 _COMBINERS = ("reduce comp", "reduce_window comp", "reduction_jaxpr")
+_COMPOSITE_TYPES = Name(
+    "lax.lax:composite_p.abstract_eval", "Would hide the effect of a check"
+)
+_KERNEL_TYPES = Name(
+    "pallas.pallas_call:pallas_call_p.abstract_eval", "Would hide the effect of a check"
+)
+_HIDE_EFFECTS = {"composite": _COMPOSITE_TYPES, "pallas_call kernel": _KERNEL_TYPES}
 _NO_CALLBACKS = (
     "they are inside the function of a reduce, reduce_window or scatter, which cannot "
     "call the host. Assert on its operands or on its result."
@@ -107,8 +118,11 @@ def insert(check: RuntimeCheck, values: Sequence[jax.Array]) -> None:
     """Adds a check of `values` to the program that is being traced."""
     for trace in with_ancestors(current_trace()):
         info = getattr(getattr(trace, "frame", None), "debug_info", None)
-        if getattr(info, "traced_for", None) in _COMBINERS:
+        traced_for = getattr(info, "traced_for", None)
+        if traced_for in _COMBINERS:
             raise check.refusal(_NO_CALLBACKS)
+        if traced_for in _HIDE_EFFECTS:
+            _show_checks_in(_HIDE_EFFECTS[traced_for])
     axes = tuple(tuple(range(value.ndim)) for value in values)
     _primitive().bind(*values, check=check, axes=axes)
 
@@ -139,6 +153,31 @@ def _follow_runs() -> None:
         return results
 
     _for_good.enter_context(on_launch(run))
+
+
+@functools.cache
+def _show_checks_in(type_rule: Name) -> None:
+    """Gives a call the effect of the checks in its body, and changes no other call.
+
+    JAX would remove it if its result is not used. This too is never undone, since a
+    cached body may be called again at any time.
+    """
+
+    def with_effect(
+        original: Callable[..., tuple[object, set[object]]],
+        *avals: object,
+        **params: object,
+    ) -> object:
+        results, effects = original(*avals, **params)
+        if any(
+            equation.primitive is _primitive()
+            for body in jaxprs.inner_jaxprs(params)
+            for equation in jaxprs.equations(body)
+        ):
+            effects = {*effects, private.debug_effect}
+        return results, effects
+
+    _for_good.enter_context(wrapped(type_rule, with_effect))
 
 
 @functools.cache
