@@ -1,132 +1,85 @@
-"""An FSDP and tensor-parallel step under fake_mesh, beside nested vmaps and devices."""
+"""What fake_mesh costs: beside one device, with a pod's name, and for many calls."""
 
-import contextlib
-import math
 import statistics
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import ring_transformer
 from jax import P, lax
-from timing import best_times, describe_machine, print_table
+from timing import describe_machine, print_table
 
 import faketools
 
-MESHES = [(4, 2), (128, 8), (512, 8)]
-MOST_REAL_DEVICES = 1024
-WIDTH, HIDDEN, LAYERS = 512, 128, 2
-ROWS_PER_DEVICE = 2
-# The two matrices of a layer are split by column and by row over "model".
-LAYER_SPECS = P("data", "model"), P("model", "data")
-SPECS = [LAYER_SPECS] * LAYERS, P("data", None)
+ROUNDS = 5
+# The fake's argument and the mesh. Each is compared with the one that its label names.
+CASES = {
+    "1x1": (1, (1, 1)),
+    "4x2": (8, (4, 2)),
+    "128x1": (128, (128, 1)),
+    "128x32": (4096, (128, 32)),
+    "32x4": (128, (32, 4)),
+    "32x4 of v5p-256": ("v5p-256", (32, 4)),
+    "32x4 of h100-128": ("h100-128", (32, 4)),
+}
 
 
-def forward(params, x):
-    """What one device does. It gathers each matrix just before it needs it."""
-    for up, down in params:
-        up = lax.all_gather(up, "data", axis=0, tiled=True)
-        down = lax.all_gather(down, "data", axis=1, tiled=True)
-        x = x + lax.psum(jax.nn.relu(x @ up) @ down, "model")
-    return x
+def seconds(function, *args):
+    start = time.perf_counter()
+    jax.block_until_ready(function(*args))
+    return time.perf_counter() - start
 
 
-def train(params, x):
-    grads = jax.grad(lambda params: jnp.mean(forward(params, x) ** 2))(params)
-    return jax.tree.map(lambda w, g: w - 1e-4 * g, params, grads)
+def first_and_later_call(n, shape):
+    jax.clear_caches()
+    with faketools.fake_mesh(n):
+        step, args = ring_transformer.make_step(shape)
+        return seconds(step, *args), min(seconds(step, *args) for _ in range(3))
 
 
-OUT_SPECS = {train: SPECS[0], forward: SPECS[1]}
+def steps():
+    times = {label: [] for label in CASES}
+    for _ in range(ROUNDS):
+        for label, case in CASES.items():
+            times[label].append(first_and_later_call(*case))
+    medians = {
+        label: [statistics.median(column) for column in zip(*rows, strict=True)]
+        for label, rows in times.items()
+    }
+    for label, own in medians.items():
+        base = label.partition(" of ")[0] if " of " in label else "1x1"
+        pairs = zip(own, medians[base], strict=True)
+        yield label, base, *(f"{a / b:.2f} ({a * 1e3:.0f} ms)" for a, b in pairs)
 
 
-def arguments(shape):
-    rng = np.random.default_rng(0)
-    matrix = lambda *size: rng.standard_normal(size, np.float32) / math.sqrt(size[0])
-    params = [(matrix(WIDTH, HIDDEN), matrix(HIDDEN, WIDTH)) for _ in range(LAYERS)]
-    return params, matrix(shape[0] * ROWS_PER_DEVICE, WIDTH)
+@jax.jit
+def layer(w, x):
+    w = lax.all_gather(w, "data", tiled=True)
+    return x + jax.nn.softmax(jax.nn.gelu(ring_transformer.normalize(x) @ w) @ w.T)
 
 
-def on_a_mesh(body, shape):
-    mesh = jax.make_mesh(shape, ("data", "model"))
-    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), SPECS)
-    # Unchecked, so that the gradient is the one that the vmaps compute.
-    step = jax.shard_map(
-        body, mesh=mesh, in_specs=SPECS, out_specs=OUT_SPECS[body], check_vma=False
-    )
-    return jax.jit(step), jax.device_put(arguments(shape), shardings)
+def lowering_of_many_calls(fake):
+    def model(w, x):
+        for _ in range(100):
+            x = layer(w, x)
+        return x
 
-
-def by_hand(body, shape):
-    """Keeps each array in blocks, with a leading dimension for each mesh axis."""
-    data, model = shape
-    params, x = arguments(shape)
-    blocks = lambda w, rows, columns: w.reshape(rows, len(w) // rows, columns, -1)
-    params = [
-        (
-            blocks(up, data, model).transpose(0, 2, 1, 3),
-            blocks(down, model, data).transpose(2, 0, 1, 3),
+    jax.clear_caches()
+    with fake(8):
+        mesh = jax.sharding.Mesh(jax.devices(), "data")
+        mapped = jax.shard_map(
+            model, mesh=mesh, in_specs=P("data"), out_specs=P("data")
         )
-        for up, down in params
-    ]
-    step = jax.vmap(body, (0, None), axis_name="model")
-    step = jax.jit(jax.vmap(step, axis_name="data"))
-    return step, jax.device_put((params, x.reshape(data, -1, WIDTH)))
+        x = jax.device_put(np.ones((64, 64), "f"), jax.NamedSharding(mesh, P("data")))
+        return seconds(jax.jit(mapped).lower, x, x)
 
 
-class Contender:
-    def __init__(self, context, make, *setting):
-        self.context, self.make, self.setting = context, make, setting
-        self.first, self.repeated = [], []
-
-    def time_first_call(self):
-        jax.clear_caches()
-        with self.context:
-            self.step, self.args = self.make(*self.setting)
-            start = time.perf_counter()
-            self.call()
-            self.first.append(time.perf_counter() - start)
-
-    def time_repeated_call(self):
-        with self.context:
-            self.repeated += best_times({"call": self.call}, rounds=1).values()
-
-    def call(self):
-        return jax.block_until_ready(self.step(*self.args))
-
-    def compiled(self):
-        with self.context:
-            return self.step.lower(*self.args).compile()
-
-    def memory(self):
-        memory = self.compiled().memory_analysis()
-        parts = ("argument", "temp", "output")
-        return sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
-
-
-def compare(body, shape):
-    n = math.prod(shape)
-    hand = Contender(contextlib.nullcontext(), by_hand, body, shape)
-    fake = Contender(faketools.fake_mesh(n), on_a_mesh, body, shape)
-    real = None
-    if n <= MOST_REAL_DEVICES and body is train:
-        real = Contender(faketools.fake_devices(n), on_a_mesh, body, shape)
-        real.time_first_call()
-        real.time_repeated_call()
-    for measure in Contender.time_first_call, Contender.time_repeated_call:
-        for _ in range(3):
-            measure(hand)
-            measure(fake)
-    for kind in "repeated", "first":
-        base = statistics.median(getattr(hand, kind))
-        ratios = [
-            f"{statistics.median(getattr(each, kind)) / base:.2f}" if each else "-"
-            for each in (fake, real)
-        ]
-        yield n, f"{kind} call", f"{base * 1e3:.1f} ms", *ratios
-    base = hand.memory()
-    yield n, "memory", f"{base / 2**20:.1f} MiB", f"{fake.memory() / base:.2f}", "-"
-    lines = [each.compiled().as_text().count("\n") for each in (hand, fake)]
-    yield n, "size of program", f"{lines[0]} lines", f"{lines[1] / lines[0]:.2f}", "-"
+def many_calls():
+    real, fake = (
+        min(lowering_of_many_calls(each) for _ in range(ROUNDS))
+        for each in (faketools.fake_devices, faketools.fake_mesh)
+    )
+    return f"{real * 1e3:.0f} ms", f"{fake / real:.1f}"
 
 
 def time_to_enter(n):
@@ -142,9 +95,7 @@ if __name__ == "__main__":
         ["devices", "entering and making a mesh"],
         [time_to_enter(n) for n in (16384, 65536)],
     )
-    for body in OUT_SPECS:
-        print()
-        print_table(
-            ["devices", body.__name__, "jit(vmap(vmap))", "fake_mesh", "fake_devices"],
-            [row for shape in MESHES for row in compare(body, shape)],
-        )
+    print()
+    print_table(["mesh", "compared with", "first call", "later call"], steps())
+    print()
+    print_table(["lowering 100 calls on real devices", "fake_mesh"], [many_calls()])

@@ -157,3 +157,85 @@ def test_the_sum_of_a_product_with_any_dimensions(seed):
         got = jax.pmap(body, "i")(x, y)
     expected = np.einsum(f"i{''.join(left)},i{''.join(right)}->{batch}mn", x, y)
     np.testing.assert_array_equal(got[0], expected)
+
+
+def calls_of(block, count):
+    def body(w, x):
+        for _ in range(count):
+            x = block(w, x)
+        return lax.pmean(jnp.mean(x**2), "data")
+
+    return jax.value_and_grad(body)
+
+
+def residual(w, x):
+    return x + jnp.tanh(x @ w) @ w.T
+
+
+def test_a_jitted_layer_is_folded_once_and_its_gradient_is_still_one_product():
+    rng = np.random.default_rng(0)
+    w, x = rng.normal(0, 0.05, (64, 64)).astype("f"), rng.random((512, 64), "f")
+    specs = (P(), P("data")), P()
+    step = lambda block, n: on_one_device(calls_of(block, n), (512, 1), *specs, w, x)
+    few, many = (step(jax.jit(residual), n).lower(w, x) for n in (4, 8))
+    assert few.as_text().count("tanh") == many.as_text().count("tanh")
+    compiled = many.compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 * w.nbytes
+    faketools.assert_trees_all_close(
+        compiled(w, x), step(residual, 8)(w, x), rtol=1e-4, atol=1e-5
+    )
+
+
+def test_a_jitted_sum_of_products_made_outside_takes_no_memory_for_each_replica():
+    total = jax.jit(lambda y: lax.psum(y.T, "data"))
+    body = lambda x: [total(x.T @ (x + i)) for i in range(3)]
+    step = on_one_device(body, (512, 1), P("data"), P(), floats(512, 64))
+    memory = step.lower(floats(512, 64)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 512 * 64 * 64
+
+
+def round_a_ring(perm, reverse, x):
+    def turn(state, scale):
+        block, total = state
+        passed = lax.ppermute(block, "model", perm)
+        return (passed, total * scale + block * x), block
+
+    (_, total), blocks = lax.scan(turn, (x, x), jnp.linspace(1, 2, 5), reverse=reverse)
+    return total + (blocks * jnp.arange(5.0)[:, None, None]).sum(0)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    "perm", [[(0, 2), (2, 3), (3, 1), (1, 0)], [(0, 1), (1, 2)]], ids=["ring", "line"]
+)
+def test_blocks_that_go_round_a_ring_have_the_gradient_of_real_devices(perm, reverse):
+    def gradient(fake):
+        with fake(8):
+            mesh = jax.sharding.Mesh(
+                np.reshape(jax.devices(), (2, 4)), ("data", "model")
+            )
+            spec, body = P("data", "model"), lambda x: round_a_ring(perm, reverse, x)
+            ring = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
+            loss = lambda x: (ring(x) ** 2).sum()
+            x = np.random.default_rng(0).random((4, 8), "f")
+            return jax.device_get(jax.jit(jax.value_and_grad(loss))(x))
+
+    wanted = gradient(faketools.fake_devices)
+    faketools.assert_trees_all_close(gradient(faketools.fake_mesh), wanted, rtol=1e-5)
+
+
+def test_the_backward_pass_of_a_ring_stores_no_block_for_each_turn():
+    def body(x):
+        def turn(state, _):
+            passed = lax.ppermute(
+                state[0], "model", [(i, (i + 1) % 64) for i in range(64)]
+            )
+            return (passed, state[1] + state[0] * x), None
+
+        return lax.scan(turn, (x, x), length=64)[0][1].sum()
+
+    x = floats(64, 256)
+    step = on_one_device(jax.grad(body), (1, 64), P("model"), P("model"), x)
+    assert (
+        step.lower(x).compile().memory_analysis().temp_size_in_bytes < 16 * x.size * 4
+    )

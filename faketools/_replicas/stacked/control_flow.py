@@ -15,7 +15,7 @@ from faketools._jax import jaxprs
 from faketools._jax.types import Equation, Jaxpr
 from faketools._replicas.core.primitives import branch_for_platform
 from faketools._replicas.core.value import zeros
-from faketools._replicas.stacked import variation
+from faketools._replicas.stacked import rings, variation
 from faketools._replicas.stacked.replicas import Replicas
 from faketools._replicas.stacked.values import Axis, Stacked, mapped
 
@@ -114,27 +114,45 @@ def _scan(replicas: Replicas, equation: Equation, args: list[Stacked]) -> list[S
     params = equation.params
     constants, start, scanned = jaxprs.split_scan_operands(params, args)
     carry = _Carry(variation.result_axes(replicas.grid, equation, args)[: len(start)])
+    read = {
+        i: x[1]
+        for i, y in enumerate(scanned)
+        if (x := replicas.histories.get(id(y.array)))
+    }
+    made = rings.histories_of(equation, replicas.grid, len(constants), start)
     output_axes: list[tuple[Axis, ...]] = []
 
     def turn(
         arrays: list[jax.Array], rows: list[jax.Array]
     ) -> tuple[list[jax.Array], list[jax.Array]]:
-        own = [Stacked(row, x.axes) for row, x in zip(rows, scanned, strict=True)]
+        own = [
+            read[i].at(row) if i in read else Stacked(row, scanned[i].axes)
+            for i, row in enumerate(rows)
+        ]
         results = replicas.run(params["jaxpr"], constants + carry.unpack(arrays) + own)
-        outputs = results[len(start) :]
+        outputs = [y for i, y in enumerate(results[len(start) :]) if i not in made]
         output_axes[:] = [output.axes for output in outputs]
         return carry.pack(results[: len(start)]), [y.array for y in outputs]
 
-    last, outputs = lax.scan(
+    last, arrays = lax.scan(
         turn,
         carry.pack(start),
-        [jnp.moveaxis(x.array, len(x.axes), 0) for x in scanned],
+        [
+            jnp.asarray(read[i].origins)
+            if i in read
+            else jnp.moveaxis(x.array, len(x.axes), 0)
+            for i, x in enumerate(scanned)
+        ],
         **{option: params[option] for option in ("length", "reverse", "unroll")},
     )
-    return carry.unpack(last) + [
-        Stacked(jnp.moveaxis(output, 0, len(axes)), axes)
-        for output, axes in zip(outputs, output_axes, strict=True)
+    outputs = [
+        Stacked(jnp.moveaxis(array, 0, len(axes)), axes)
+        for array, axes in zip(arrays, output_axes, strict=True)
     ]
+    for index, history in sorted(made.items()):
+        outputs.insert(index, whole := history.of_all_turns())
+        replicas.histories[id(whole.array)] = whole, history
+    return carry.unpack(last) + outputs
 
 
 RULES = {"cond": _cond, "while": _while, "scan": _scan}

@@ -23,6 +23,7 @@ from faketools._replicas.stacked import blocks, control_flow
 from faketools._replicas.stacked.exchange import Exchange
 from faketools._replicas.stacked.messages import Messages
 from faketools._replicas.stacked.replicas import Replicas
+from faketools._replicas.stacked.shared_calls import SharedCalls
 from faketools._replicas.stacked.sums import Products
 from faketools._replicas.stacked.values import (
     Axis,
@@ -64,6 +65,7 @@ class Interpreter(Replicas):
     """Traces, for one device, what the replicas of `grid` would compute."""
 
     joined: blocks.Joined = dataclasses.field(default_factory=dict)
+    calls: SharedCalls = dataclasses.field(default_factory=SharedCalls)
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Stacked]) -> list[Stacked]:
         messages = Messages(self)
@@ -90,11 +92,7 @@ class Interpreter(Replicas):
             name, operands = equation.primitive.name, list(map(read, equation.invars))
             with jaxprs.context_of(equation), meshes.no_mesh():
                 if name in primitives.CALLS:
-                    with self.grid.inside():
-                        called = primitives.expanded_call(
-                            name, equation.params, operands
-                        )
-                    results = self._inline(*called, messages, products)
+                    results = self._call(equation, operands, messages, products)
                 elif name == "psend":
                     results = [messages.send(equation, *operands)]
                 elif name == "precv":
@@ -104,6 +102,24 @@ class Interpreter(Replicas):
                     products.note(equation, operands, results)
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _call(
+        self,
+        equation: Equation,
+        args: list[Stacked],
+        messages: Messages,
+        products: Products,
+    ) -> list[Stacked]:
+        name = equation.primitive.name
+        with self.grid.inside():
+            jaxpr, args = primitives.expanded_call(name, equation.params, args)
+
+        def inline(operands: Sequence[Stacked], known: Products) -> list[Stacked]:
+            return self._inline(jaxpr, operands, messages, known)
+
+        if name != "jit" or self.active is not None:
+            return inline(args, products)
+        return self.calls.call(jaxpr, self.grid, inline, args, products)
 
     def _apply(
         self, equation: Equation, args: list[Stacked], products: Products

@@ -13,6 +13,7 @@ from jax import lax
 
 from faketools._jax.types import Jaxpr
 from faketools._replicas.core.grid import Grid
+from faketools._replicas.stacked.rings import Histories
 from faketools._replicas.stacked.values import Axis, Stacked, axes_of, mapped
 
 
@@ -24,6 +25,7 @@ class Replicas(abc.ABC):
     platform: str
     # A boolean for each replica, or None where all are known to be running.
     active: Stacked | None = None
+    histories: Histories = dataclasses.field(default_factory=dict)
 
     @abc.abstractmethod
     def run(self, jaxpr: Jaxpr, args: Sequence[Stacked]) -> list[Stacked]:

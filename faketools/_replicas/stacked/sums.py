@@ -6,7 +6,8 @@ replicas' own products are still traced, and are dropped if nothing else uses th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,21 @@ _LINEAR = frozenset(
 )
 
 
+class Made(NamedTuple):
+    result: Stacked
+    equation: Equation
+    args: Sequence[Stacked]
+
+
 class Products:
     """Remembers how the values that come from matrix products were made."""
 
-    def __init__(self) -> None:
+    def __init__(self, made_outside: Iterable[Stacked] = ()) -> None:
+        """`made_outside` are such values whose operands are out of reach here."""
         # By the identity of the array, which the entry keeps alive.
-        self._made: dict[int, tuple[Stacked, Equation, Sequence[Stacked]]] = {}
+        self._made: dict[int, Made] = {}
+        self._outside = {id(value.array) for value in made_outside}
+        self.missed_a_short_way = False
 
     def note(
         self, equation: Equation, args: Sequence[Stacked], results: Sequence[Stacked]
@@ -44,30 +54,38 @@ class Products:
         if wanted and not (
             self.knows(results[0]) or blocks.unreduced_axes(equation.outvars[0].aval)
         ):
-            self._made[id(results[0].array)] = results[0], equation, args
+            self._made[id(results[0].array)] = Made(results[0], equation, args)
 
     def knows(self, value: Stacked) -> bool:
-        return id(value.array) in self._made
+        return id(value.array) in self._made or id(value.array) in self._outside
+
+    def behind(self, values: Iterable[Stacked]) -> list[Made]:
+        """Returns the steps that lead from products to `values`, in their order."""
+        needed, steps = {id(value.array) for value in values}, []
+        for key, made in reversed(self._made.items()):
+            if key in needed:
+                steps.append(made)
+                if made.equation.primitive.name in _LINEAR:
+                    needed.update(id(arg.array) for arg in made.args)
+        return steps[::-1]
 
     def summed(self, value: Stacked, axes: Sequence[Axis]) -> Stacked:
         """Returns the sum of `value` over the replicas along `axes`."""
-        made, totals = self._made, dict[int, Stacked]()
-        needed = {id(value.array)}
-        for key in reversed(made):
-            _, equation, args = made[key]
-            if key in needed and equation.primitive.name in _LINEAR:
-                needed.update(id(arg.array) for arg in args)
-        for key, (_, equation, args) in made.items():
-            if key not in needed:
-                continue
+        totals = dict[int, Stacked]()
+
+        def total(term: Stacked) -> Stacked:
+            self.missed_a_short_way |= id(term.array) in self._outside
+            return totals.get(id(term.array)) or blocks.summed(term, axes)
+
+        for result, equation, args in self.behind([value]):
+            key = id(result.array)
             if equation.primitive.name not in _LINEAR:
                 totals[key] = _summed_product(equation, args, axes)
                 continue
-            sums = [totals.get(id(x.array)) or blocks.summed(x, axes) for x in args]
             params = meshes.without_shardings(equation.params)
             apply = functools.partial(jaxprs.bind, equation.primitive, params)
-            (totals[key],) = mapped(apply, sums)
-        return totals[id(value.array)]
+            (totals[key],) = mapped(apply, list(map(total, args)))
+        return total(value)
 
 
 def _summed_product(
