@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -124,10 +124,12 @@ class StandIn:
         return stats(self)
 
 
-def client_for(hardware: Hardware, *, has_hosts: bool = False) -> Client:
-    """Returns a client that stands for `hardware`. It is reused, with its programs."""
+def client_for(
+    hardware: Hardware, *, has_hosts: bool = False, role: Hashable = None
+) -> Client:
+    """Returns a client for `hardware`. Each `role` reuses one, with its programs."""
     pose = _Pose(hardware, has_hosts)
-    [client] = device_list.pooled_clients(1, pose)
+    [client] = device_list.pooled_clients(1, (pose, role))
     _poses[client] = pose
     return client
 
@@ -146,9 +148,9 @@ def as_jaxs_devices(client: Client) -> Iterator[None]:
 
 
 def hardware_of(client: object) -> Hardware | None:
-    """Returns what a client stands for, or None if its devices are what they seem."""
+    """Returns what a client computes for. It is None for real ones and dry runs."""
     pose = None if client is None else _poses.get(cast(Client, client))
-    return pose.hardware if pose else None
+    return pose.hardware if pose and not pose.has_hosts else None
 
 
 def real_device(device: jax.Device) -> jax.Device:
@@ -156,8 +158,10 @@ def real_device(device: jax.Device) -> jax.Device:
 
 
 def any_stand_in(devices: Sequence[jax.Device]) -> bool:
-    """Only one of a client's devices is real, so two are enough to look at."""
-    return type(devices[0]) is StandIn or type(devices[len(devices) - 1]) is StandIn
+    """Whether some stand-in computes. Those of a dry run do not."""
+    # Only one of a client's devices is real, so two are enough to look at.
+    device = devices[0] if type(devices[0]) is StandIn else devices[len(devices) - 1]
+    return type(device) is StandIn and not device.pose.has_hosts
 
 
 def on_stand_ins(sharding: object) -> bool:
@@ -208,7 +212,9 @@ def _devices_of(real: jax.Device) -> tuple[jax.Device, ...]:
         _stand_ins.setdefault((real, i), StandIn(real, i, pose))
         for i in range(1, pose.hardware.count)
     )
-    return (real, *cast(Iterator[jax.Device], others))
+    # JAX lists devices host by host, and `multihost_utils` relies on that.
+    by_host = sorted(others, key=lambda each: each.process_index)
+    return (real, *cast(list[jax.Device], by_host))
 
 
 def _all(original: Callable[..., list[jax.Device]], client: Client) -> object:
@@ -249,8 +255,8 @@ def _platform(original: Callable[[Client], str], client: Client) -> str:
 
 def _lowering_platform(original: Callable[[Client], str], client: Client) -> str:
     """Eager operations must still run, so this is never that of `answering_as`."""
-    hardware = hardware_of(client)
-    return original(client) if hardware is None else hardware.lowering_platform
+    pose = _poses.get(client)
+    return original(client) if pose is None else pose.hardware.lowering_platform
 
 
 def _version_text(original: Callable[[Client], str], client: Client) -> str:
@@ -274,9 +280,9 @@ def _as_a_stand_in(
 
 def _memories(original: Callable[..., list[Memory]], device: jax.Device) -> object:
     memories = original(device)
-    if (hardware := hardware_of(device.client)) is None:
+    if (pose := _poses.get(device.client)) is None:
         return memories
-    lacking = "unpinned_host" if hardware.chip.platform == "gpu" else None
+    lacking = "unpinned_host" if pose.hardware.chip.platform == "gpu" else None
     return [_Memory(each.kind) for each in memories if each.kind != lacking]
 
 
@@ -293,7 +299,7 @@ def _backend_for_lowering(
     original: Callable[..., object], context: ModuleContext, optional: bool = False
 ) -> object:
     """A client that poses takes programs for any platform, as for their callbacks."""
-    if hardware_of(context.backend) or _thread.chip:
+    if (context.backend and context.backend in _poses) or _thread.chip:
         return context.backend or jax.devices()[0].client
     return original(context, optional)
 

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from faketools._errors import PodMemoryError
-from faketools._hardware.memory import gpu_memory_fraction
+from faketools._hardware.description import Hardware
+from faketools._hardware.memory import gpu_memory_fraction, usable_bytes
 from faketools._jax.compiled import buffers
 from faketools._jax.compiled.types import Client
 from faketools._pod import runs
@@ -52,8 +53,16 @@ class Account:
     """The `DryRun` of one `fake_pod` block."""
 
     def __init__(
-        self, name: str, label: str, client: Client, read_as: complex | None
+        self,
+        name: str,
+        label: str,
+        client: Client,
+        read_as: complex | None,
+        hardware: Hardware,
+        on_cpu: bool,
     ) -> None:
+        """`on_cpu` says that the CPU's compiler stands in for the accelerator's."""
+        self.hardware, self.on_cpu = hardware, on_cpu
         self.name, self.label, self.client, self.read_as = name, label, client, read_as
         self.devices = client.devices()
         self.memory = DeviceMemory(self.devices)
@@ -69,9 +78,9 @@ class Account:
         return self._capacity if self._ended else self._read_capacity()
 
     def _read_capacity(self) -> int:
-        device = self.devices[0]
-        share = gpu_memory_fraction() if device.platform == "gpu" else 1
-        return int(device.device_memory_bytes_limit * share)
+        if self.hardware.chip.platform == "tpu" and not self.on_cpu:
+            return int(self.devices[0].device_memory_bytes_limit)  # As libtpu says.
+        return usable_bytes(self.hardware.chip)
 
     def end(self) -> None:
         self._capacity, self._ended = self.capacity, True

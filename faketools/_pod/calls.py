@@ -15,18 +15,12 @@ from faketools._jax.compiled import buffers
 from faketools._jax.compiled.buffers import Executable, Lowering
 from faketools._jax.compiled.flops import product_flops
 from faketools._jax.compiled.types import LoweringResult
-from faketools._jax.hooks.compiling import (
-    Compilation,
-    Compile,
-    cache_bypassed,
-    on_compile,
-)
 from faketools._jax.hooks.launching import on_compiled_call, on_load
 from faketools._jax.hooks.lowering import Lower, on_lowering
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.types import Jaxpr
-from faketools._pod import array, libtpu, runs, values
+from faketools._pod import array, compilers, libtpu, runs, values
 from faketools._pod.array import PodArray
 
 _Original = Callable[..., object]
@@ -37,9 +31,6 @@ def calls_without_running() -> Iterator[None]:
     with (
         on_lowering(_lower, runtime=True),
         wrapped(Names.compile_lowering, _compile),
-        on_compile(_compile_module, runtime=True),
-        # Such a client cannot load from the persistent cache, and must not fill it.
-        cache_bypassed(runs.run_on),
         on_load(_build_call, runtime=True),
         wrapped(Names.call_jitted, _call_jitted),
         on_compiled_call(_call_compiled),
@@ -81,7 +72,7 @@ def _compile(
     if run is None or (lowering._executable and not any((*args, *kwargs.values()))):
         return original(lowering, *args, **kwargs)
     devices = tuple(kwargs.get("device_assignment") or lowering._device_list or ())
-    if devices and devices[0].platform == "tpu":
+    if not compilers.has_stand_ins(run.client):
         libtpu.warn_of_late_flags()
     with run.compiling(lowering, lowering._name, devices):
         loaded = original(lowering, *args, **kwargs)
@@ -94,13 +85,6 @@ def _compile(
         for x in lowering.const_args
     ]
     return loaded
-
-
-def _compile_module(compile: Compile, asked: Compilation) -> object:
-    if runs.run_on(asked.client) and asked.devices[0].platform == "gpu":
-        # The compile-only client refuses Python callbacks, which only a run needs.
-        asked = asked._replace(callbacks=())
-    return compile(asked)
 
 
 def _build_call(original: Callable[..., _Original], executable: Executable) -> object:

@@ -21,8 +21,9 @@ from faketools._util.text import clip
 def client_for(hardware: Hardware) -> Client:
     plugin, chip = _cuda_plugin(), hardware.chip
     description = chip.description or gpu_description(chip.device_kind)
+    hosts = hardware.count // hardware.slices // hardware.per_host
     # The first number counts the groups of hosts that NVLink joins.
-    topology = f"{hardware.slices}x1x{hardware.per_host}"
+    topology = f"{hardware.slices}x{hosts}x{hardware.per_host}"
     with plugins.loaded({}):
         if "cuda" not in private.topology_factories:
             plugin.initialize()  # JAX has tried already, and gave up for want of a GPU.

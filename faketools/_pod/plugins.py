@@ -38,6 +38,6 @@ def missing(kind: str, requirement: str, platform: str) -> ImportError:
     return ImportError(
         f"fake_pod needs the {kind} compiler, which is not installed. It is in the "
         f"extra faketools[{kind.lower()}]; or run `pip install '{requirement}'`. It "
-        f"exists only for {platform}. On any platform, assert_lowers_for checks that "
-        f"a program lowers for a {kind}."
+        f"exists only for {platform}. Without it, pass compiler='cpu' (in a command, "
+        "--compiler=cpu), which needs only JAX and estimates the temporaries."
     )

@@ -96,9 +96,10 @@ class Pod:
 
     def __str__(self) -> str:
         devices = self._account.devices
+        kind = self._account.hardware.chip.device_kind
         hosts = counted(len({device.process_index for device in devices}), "host")
         lines = [
-            f"{self.name}: {len(devices)} x {devices[0].device_kind} on {hosts}",
+            f"{self.name}: {len(devices)} x {kind} on {hosts}",
             self._peak_text(),
         ]
         usages = list(self._account.programs.values())
