@@ -14,6 +14,12 @@ from faketools._util.text import brief, clip
 
 MAX_SLICES = 256
 _GPUS_PER_HOST = 8
+# An NVL72 rack is one NVLink domain of 18 hosts, each with 4 GPUs (NVIDIA's reference
+# architecture "NVL72 AI Factory", "System Hardware & Components").
+_IN_RACKS = "gb200", "gb300"
+_GPUS_PER_TRAY, _GPUS_PER_RACK = 4, 72
+# Meshes whose sizes are powers of two leave two hosts of each rack as spares.
+_GPUS_BESIDE_SPARES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,13 +140,26 @@ def _described(text: str) -> Chip:
 def _gpu_pod(chip: Chip, count: int, slices: int, prefix: str) -> Hardware:
     if slices != 1:
         raise ValueError("slices is for TPUs. Give the number of all GPUs.")
-    sizes = (1, 2, 4, *range(_GPUS_PER_HOST, MAX_MESH_DEVICES + 1, _GPUS_PER_HOST))
-    if count not in sizes:
-        raise _no_such_size(prefix, count, sizes, "A host has up to 8 GPUs.")
-    per_host = min(count, _GPUS_PER_HOST)
     family = "" if chip.description else prefix.removesuffix("-")
+    if any(chip.device_kind == GPUS[each].device_kind for each in _IN_RACKS):
+        per_host, per_slice = _GPUS_PER_TRAY, _GPUS_PER_RACK
+        sizes = {1, 2, *range(per_host, per_slice, per_host)}
+        sizes |= {*_multiples(per_slice), *_multiples(_GPUS_BESIDE_SPARES)}
+        note = "A host has 4 GPUs. Several racks each give all 72 of theirs, or 64."
+        if count > per_slice and count % per_slice:
+            per_slice = _GPUS_BESIDE_SPARES
+    else:
+        per_host = per_slice = _GPUS_PER_HOST
+        sizes, note = {1, 2, 4, *_multiples(per_host)}, "A host has up to 8 GPUs."
+    if count not in sizes:
+        raise _no_such_size(prefix, count, sizes, note)
     # XLA gives each group of GPUs that NVLink joins a slice of its own.
-    return Hardware(chip, count, count // per_host, per_host, family)
+    slices = max(1, count // per_slice)
+    return Hardware(chip, count, slices, min(count, per_host), family)
+
+
+def _multiples(size: int) -> range:
+    return range(size, MAX_MESH_DEVICES + 1, size)
 
 
 @functools.cache

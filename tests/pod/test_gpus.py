@@ -20,6 +20,8 @@ GIB = 2**30
         ("h200-16", 16, 2, 141),
         ("b200-16", 16, 2, 178),
         ("b300-2", 2, 1, 268),
+        ("gb200-72", 72, 18, 184),
+        ("gb300-128", 128, 32, 277),
     ],
 )
 def test_gpus_have_their_kind_hosts_and_memory(name, devices, hosts, gib):
@@ -29,7 +31,7 @@ def test_gpus_have_their_kind_hosts_and_memory(name, devices, hosts, gib):
         assert name[:4].upper() in jax.devices()[0].device_kind
         assert (jax.device_count(), jax.process_count()) == (devices, hosts)
         assert jax.local_device_count() == devices // hosts
-        assert round(pod.capacity_bytes / 0.75 / GIB) == gib
+        assert round(pod.capacity_bytes / GIB) == gib
         assert jax.random.randint(jax.random.key(0), (), 3, 4) == 3
 
 
@@ -62,6 +64,7 @@ def test_a_sharded_step_is_compiled_reported_and_serialized():
 
 
 def test_memory_is_held_to_jaxs_share_of_the_gpu(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
     with ft.fake_pod("h100-1") as pod:
         x = jnp.zeros((32 * 256, 1024, 1024))
         with pytest.raises(ft.PodMemoryError, match="(?s)needs 64.0 GiB.*FRACTION"):

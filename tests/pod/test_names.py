@@ -27,12 +27,30 @@ def test_a_name_gives_its_topology(name, shape):
 
 
 @pytest.mark.parametrize(
+    ("name", "slices", "per_host"),
+    [
+        ("h100-4", 1, 4),
+        ("b300-24", 3, 8),
+        ("gb200-2", 1, 2),
+        ("gb200-68", 1, 4),
+        ("GB300-144", 2, 4),
+        ("gb200-256", 4, 4),
+        ("gb200-576", 8, 4),
+    ],
+)
+def test_an_nvlink_domain_is_a_slice(name, slices, per_host):
+    hardware = names.parse("fake_pod", name)
+    assert (hardware.slices, hardware.per_host) == (slices, per_host)
+
+
+@pytest.mark.parametrize(
     ("name", "options", "error", "message"),
     [
         ("v5p-100", {}, ValueError, "nearest are v5p-64 and v5p-128. .* cores"),
         ("v5e-512", {}, ValueError, "nearest is v5e-256"),
         ("v6e-0", {}, ValueError, "nearest is v6e-1"),
         ("h100-12", {}, ValueError, "nearest are h100-8 and h100-16"),
+        ("gb200-80", {}, ValueError, "nearest are gb200-72 and gb200-128"),
         ("v5p:4x4x5", {}, ValueError, "nearest are v5p:4x4x4"),
         ("v5e:4x4x4", {}, ValueError, "nearest are v5e:8x8"),
         ("v9-8", {}, ValueError, "no pod called 'v9-8'.* v5e, v5p"),
