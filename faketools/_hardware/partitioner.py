@@ -31,6 +31,9 @@ _with_devices: list[Client] = []
 class Partitioned:
     """Answers as XLA's executable does, for one device's share. It cannot run."""
 
+    # So its temporaries are not an accelerator's: see `_programs.memory`.
+    is_for_a_cpu = True
+
     def __init__(self, executable: Any, originals: list[opaque.Original]) -> None:
         self._executable, self._originals = executable, originals
 

@@ -50,7 +50,11 @@ class Usage:
 
 
 class Account:
-    """The `DryRun` of one `fake_pod` block."""
+    """The `DryRun` of one `fake_pod` block.
+
+    Attributes:
+        notes: Sentences for the report and each error, on what is not exact.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class Account:
         """`on_cpu` says that the CPU's compiler stands in for the accelerator's."""
         self.hardware, self.on_cpu = hardware, on_cpu
         self.name, self.label, self.client, self.read_as = name, label, client, read_as
+        self.notes: set[str] = set()
         self.devices = client.devices()
         self.memory = DeviceMemory(self.devices)
         self.programs: dict[object, Usage] = {}
@@ -165,6 +170,8 @@ class Account:
         others = self.memory.held_on(device)
         rows = [("the new array", size), ("other live arrays", need - size)]
         lines = table([(part, f"{bytes_text(n):>10}") for part, n in rows], len(rows))
+        if self.on_cpu:
+            lines.append("This is exact. Only a program's temporaries are an estimate.")
         cures = self._drop_cure(others, need)
         if array.endswith("replicated"):
             cures.insert(0, "Shard the array, which is replicated on every device.")
@@ -198,7 +205,7 @@ class Account:
         need = None
         if match := _NEED.search(str(error)):
             need = int(float(match[1]) * 1024 ** " KMGTP".index(match[2] or " "))
-        footprint = memory.Footprint(arguments, results, 0, estimated=True)
+        footprint = memory.Footprint(arguments, results, 0, refused=True)
         # The compiler may stop at a first part that does not fit.
         arrays = footprint.argument_bytes + footprint.result_bytes
         need = need and max(need, arrays)
@@ -233,8 +240,10 @@ class Account:
                 f"Use all {len(self.devices)} devices, not one: give the arguments a "
                 "sharding, or give jit out_shardings.",
             )
-        if self.devices[0].platform == "gpu":
-            share = gpu_memory_fraction()
+        if (
+            self.hardware.chip.platform == "gpu"
+            and (share := gpu_memory_fraction()) < 1
+        ):
             cures.append(
                 f"Raise XLA_CLIENT_MEM_FRACTION; JAX gets {share:.0%} of a GPU."
             )
@@ -243,7 +252,8 @@ class Account:
             f"{self.name}, which has {available} (fake_pod, at {_user_line()})"
         )
         advice = memory.cure_lines([*cures, "Use a larger pod."])
-        return PodMemoryError("\n".join([summary, *lines, *advice]), need, capacity)
+        text = "\n".join([summary, *lines, *sorted(self.notes), *advice])
+        return PodMemoryError(text, need, capacity)
 
 
 def _live_arrays(held: Sequence[Allocation]) -> list[str]:

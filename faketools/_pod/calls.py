@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from faketools._jax.compiled import buffers
 from faketools._jax.compiled.buffers import Executable, Lowering
-from faketools._jax.compiled.flops import product_flops
+from faketools._jax.compiled.flops import Work, product_flops
 from faketools._jax.compiled.types import LoweringResult
 from faketools._jax.hooks.launching import on_compiled_call, on_load
 from faketools._jax.hooks.lowering import Lower, on_lowering
@@ -42,7 +42,7 @@ def calls_without_running() -> Iterator[None]:
 class _Notes:
     """What only the jaxpr can tell about a program, kept for when it is called."""
 
-    flops: int
+    flops: Work
     cpu_module: object
 
 
@@ -77,7 +77,7 @@ def _compile(
     with run.compiling(lowering, lowering._name, devices):
         loaded = original(lowering, *args, **kwargs)
     call = loaded.unsafe_call
-    notes = _notes.get(lowering.stablehlo(), _Notes(0, None))
+    notes = _notes.get(lowering.stablehlo(), _Notes(Work(), None))
     call.flops, call.module = notes.flops, notes.cpu_module or lowering.stablehlo()
     # The report holds the program, and must not keep what that closes over alive.
     call.constants = [
@@ -137,7 +137,7 @@ class _DryCall:
         self.module: object = None
         self.constants: Sequence[Callable[[], object]] = ()
         self.trees: tuple[PyTreeDef, PyTreeDef] | None = None
-        self.flops = 0
+        self.flops = Work()
         self._call = build_call(
             dataclasses.replace(
                 executable,

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import jax
 
 from faketools._pod.account import Account, Usage
+from faketools._programs import memory
 from faketools._programs.collectives import collectives_of
+from faketools._programs.temporaries.peak import Temporary
 from faketools._util.text import bytes_text, clip, counted
 
 _SHOWN = 8
@@ -44,6 +46,33 @@ class PodProgram:
     def peak_bytes(self) -> int:
         """The most that a device held while it ran, other live arrays included."""
         return self._usage.peak_bytes
+
+    @property
+    def temporary_bytes(self) -> int:
+        """The part of `peak_bytes` that is no argument, result or live array."""
+        return self._usage.footprint.temporary_bytes
+
+    @property
+    def estimated(self) -> bool:
+        """Whether its temporaries are an estimate, as with `compiler="cpu"`."""
+        return self._usage.footprint.estimated
+
+    @property
+    def temporaries(self) -> tuple[Temporary, ...]:
+        """The temporary buffers that are alive at its peak, the largest first.
+
+        Each has `bytes`, `shape` and `dtype` on one device, `source`, `op_name` and
+        `saved_for_backward`.
+        """
+        return self._usage.footprint.temporaries
+
+    @property
+    def flops(self) -> int:
+        """Those of one call's products, convolutions and kernels, over all devices.
+
+        A cond counts as its larger branch, and a while loop as one turn.
+        """
+        return self._usage.program.flops.flops
 
     @property
     def compiled(self) -> jax.stages.Compiled:
@@ -95,14 +124,18 @@ class Pod:
         return f"<Pod {self.name}: {self._peak_text()}>"
 
     def __str__(self) -> str:
-        devices = self._account.devices
-        kind = self._account.hardware.chip.device_kind
-        hosts = counted(len({device.process_index for device in devices}), "host")
+        hardware = self._account.hardware
+        hosts = counted(hardware.count // hardware.per_host, "host")
         lines = [
-            f"{self.name}: {len(devices)} x {kind} on {hosts}",
+            f"{self.name}: {hardware.count} x {hardware.chip.device_kind} on {hosts}",
             self._peak_text(),
         ]
         usages = list(self._account.programs.values())
+        at_peak = [u for u in usages if u.peak_bytes == self.peak_bytes]
+        if self._account.on_cpu:
+            sizes = [each.footprint.temporary_bytes for each in at_peak]
+            lines.append(memory.estimate_note(self.peak_bytes, max(sizes, default=0)))
+        lines += sorted(self._account.notes)
         largest = sorted(usages, key=_data_bytes, reverse=True)[:_SHOWN]
         # Small eager operations would only repeat what is alive around them.
         least = _data_bytes(largest[0]) / 100 if largest else 0
@@ -111,6 +144,11 @@ class Pod:
             lines += ["", *_aligned([row for u in shown for row in self._rows(u)])]
         if rest := len(usages) - len(shown):
             lines.append(f"and {counted(rest, 'smaller program')}")
+        most = sorted(usages, key=lambda usage: -usage.footprint.temporary_bytes)[:1]
+        for usage in usages:
+            if usage in most or usage in at_peak[:1]:
+                listed = memory.largest_temporaries(usage.footprint, usage.name)
+                lines += ["", *listed] if listed else []
         return "\n".join(lines)
 
     def _peak_text(self) -> str:
@@ -123,13 +161,13 @@ class Pod:
     def _rows(self, usage: Usage) -> Iterator[tuple[str, ...]]:
         filled = round(_BAR * usage.peak_bytes / self.capacity_bytes)
         bar = f"[{'#' * filled:.<{_BAR}}] {bytes_text(usage.peak_bytes):>9}"
-        compiled = usage.program.compiled()
+        compiled, work = usage.program.compiled(), usage.program.flops
         first, *others = _traffic(compiled)
         yield (
             clip(usage.name, 24),
             str(usage.calls),
             bar,
-            _count(usage.program.flops),
+            _count(work.flops) + "+" * work.open_ended,
             first,
         )
         for other in others:

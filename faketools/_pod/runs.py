@@ -9,6 +9,7 @@ import jax
 
 from faketools._errors import NoDataError
 from faketools._jax.compiled.buffers import Executable, Lowering
+from faketools._jax.compiled.flops import Work
 from faketools._jax.compiled.types import Client
 
 Devices = frozenset[jax.Device]
@@ -28,7 +29,7 @@ class Program(Protocol):
     """A program that has been compiled for a pod."""
 
     executable: Executable
-    flops: int
+    flops: Work
 
     def compiled(self) -> jax.stages.Compiled: ...
 

@@ -1,0 +1,256 @@
+"""Estimates an accelerator's temporaries from a program that was compiled for a CPU.
+
+The two share the partitioner and most simplifications. This undoes, on the CPU's
+schedule, what an accelerator's compiler does differently. It has no fitted constant.
+
+- A CPU widens bfloat16 and 8-bit floats to compute with them. An accelerator does not.
+- An accelerator fuses elementwise operations into products and reductions, so it does
+  not store what is no smaller than the arrays that it can be computed from.
+- It needs no transposed copy for a product or a convolution.
+- It turns a sum over devices, of which each keeps a part, into a reduce-scatter, and
+  does not wait to send it together with others.
+
+As on every backend, an elementwise result may overwrite an operand that is not used
+again, and a temporary may lie in a result that is written later.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+
+from faketools._programs import hlo
+from faketools._programs.hlo import Computation, Instruction, Module
+from faketools._programs.temporaries import origins
+from faketools._programs.temporaries.lifetimes import (
+    Buffer,
+    Lifetimes,
+    Site,
+    Value,
+    buffers_of,
+)
+
+_NARROW = re.compile(r"bf16|f16|f[468]e\w+")
+_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter")
+# What reads whole buffers, because nothing is fused into it.
+_UNFUSED = (
+    *_COLLECTIVES,
+    *("collective-permute", "ragged-all-to-all", "convolution", "custom-call"),
+    *("while", "conditional", "call", "tuple", "opt-barrier", "sort", "fft"),
+    *("scatter", "select-and-scatter", "rng-bit-generator", "send", "outfeed"),
+)
+# What takes operands that are fused into it, but must itself be stored.
+_COSTLY = ("dot", "reduce", "reduce-window", "dynamic-update-slice", "parameter")
+_LAYOUT_ONLY = {"bitcast", "reshape", "transpose", "copy", "parameter"}
+_DONATED = re.compile(r"\{(\d*)\}: \(")
+# Only so many temporaries look for room in a result, which takes quadratic time.
+_GUESTS = 256
+
+
+def sizes(module: Module) -> dict[Buffer, int]:
+    """Returns the buffers that need memory beside the arguments and results."""
+    found = _OnAnAccelerator(module)
+    temporaries = sorted(found.temporaries(), key=lambda each: -each.array.bytes)
+    guests = set(_inside_results(found, temporaries[:_GUESTS]))
+    return {each: each.array.bytes for each in temporaries if each not in guests}
+
+
+def _inside_results(found: Lifetimes, temporaries: list[Buffer]) -> Iterator[Buffer]:
+    donated = _DONATED.findall(found.module.attributes.get("input_output_alias", ""))
+    taken = {int(index or 0) for index in donated}
+    results = found.result if isinstance(found.result, list) else [found.result]
+    guests_of: dict[Buffer, list[Buffer]] = {
+        host: []
+        for index, result in enumerate(results)
+        for host in buffers_of(result)
+        if index not in taken and not host.is_argument
+    }
+    hosts = sorted(guests_of, key=lambda each: each.array.bytes)
+    room = {host: host.array.bytes for host in hosts}
+    for each in temporaries:
+        size = each.array.bytes
+        for host in hosts:
+            if size <= room[host] and each.end < host.start:
+                others = guests_of[host]
+                if all(o.end < each.start or each.end < o.start for o in others):
+                    others.append(each)
+                    yield each
+                    break
+
+
+class _OnAnAccelerator(Lifetimes):
+    def __init__(self, module: Module) -> None:
+        self._stored: dict[str, bool] = {}
+        self._opcodes: dict[str, set[str]] = {}
+        super().__init__(module)
+
+    def _step(self, site: Site, operands: list[Value], operation: str) -> Value:
+        if site.instruction.opcode == "all-reduce":
+            return self._summed(site, operands)
+        return super()._step(site, operands, operation)
+
+    def compute(self, site: Site, operands: list[Value]) -> Value:
+        instruction = site.instruction
+        sources = tuple(dict.fromkeys(buffers_of(operands)))
+        if self._is_fused_away(site, sources):
+            return sources
+        result = super().compute(site, operands)
+        for buffer in buffers_of(result):
+            if buffer.start == self.now and not buffer.is_argument:
+                narrow = self._narrow_type(buffer.writes[0])
+                if narrow and buffer.array.dtype in ("f32", "f16"):
+                    buffer.array = buffer.array._replace(dtype=narrow)
+                if self._kinds(instruction).isdisjoint((*_UNFUSED, "dot")):
+                    # It takes over from an operand that ends here, if there is one.
+                    buffer.start += 0.5
+                    buffer.end += 0.5
+        return result
+
+    def _summed(self, site: Site, operands: list[Value]) -> Value:
+        """Sums each operand in place, as soon as it is ready."""
+        results: list[Value] = []
+        for i, operand in enumerate(operands):
+            index = (i,) if site.instruction.shape.startswith("(") else ()
+            shape = hlo.elements(site.instruction.shape)[i]
+            part = site._replace(index=index)
+            result = self.allocate(part, shape)
+            uses = list(self._uses(part, through=("convert", *_LAYOUT_ONLY)))
+            for buffer in buffers_of(result):
+                dtype = self._narrow_type(part) or buffer.array.dtype
+                buffer.array = buffer.array._replace(dtype=dtype)
+                sources = list(buffers_of(operand))
+                for source in sources:
+                    if source.array.shape == buffer.array.shape:
+                        source.array = min(source.array, buffer.array, key=_bytes)
+                buffer.start = max((s.end for s in sources), default=self.now) + 0.25
+                if uses and all(use.opcode == "dynamic-slice" for use in uses):
+                    kept = max((hlo.arrays(use.shape)[0] for use in uses), key=_bytes)
+                    buffer.array = buffer.array._replace(shape=kept.shape)
+            results.append(result)
+        return results if site.instruction.shape.startswith("(") else results[0]
+
+    def _kinds(self, instruction: Instruction) -> set[str]:
+        """Returns an instruction's opcode, or those that a fusion is made of."""
+        if instruction.opcode != "fusion":
+            return {instruction.opcode}
+        if instruction.name not in self._opcodes:
+            body = self.module.called(instruction, "calls").values()
+            self._opcodes[instruction.name] = {
+                kind
+                for each in body
+                if each.opcode not in ("parameter", "tuple")
+                for kind in self._kinds(each)
+            }
+        return self._opcodes[instruction.name]
+
+    def _only_rearranges(self, instruction: Instruction) -> bool:
+        """Whether the CPU has put it in, to get the type or layout that it needs."""
+        if instruction.opcode == "fusion":
+            body = self.module.called(instruction, "calls").values()
+            return all(
+                each.opcode == "parameter" or _is_the_cpus(each) for each in body
+            )
+        return _is_the_cpus(instruction)
+
+    def _is_fused_away(self, site: Site, sources: tuple[Buffer, ...]) -> bool:
+        scope, instruction, _ = site
+        if instruction.shape.startswith("(") or self._is_stored(scope, instruction):
+            return False
+        if self._only_rearranges(instruction):
+            return True
+        if not self._kinds(instruction).isdisjoint((*_UNFUSED, *_COSTLY)):
+            return False
+        arrays = hlo.arrays(instruction.shape)
+        if not arrays:
+            return False
+        own = arrays[0]._replace(dtype=self._narrow_type(site) or arrays[0].dtype)
+        # Operands with fewer elements are broadcast, and too small to matter.
+        count = math.prod(own.shape)
+        kept = [
+            each
+            for each in sources
+            if math.prod(each.array.shape) >= count and not each.is_argument
+        ]
+        return sum(each.array.bytes for each in kept) <= own.bytes
+
+    def _is_stored(self, scope: Computation, value: Instruction) -> bool:
+        """Whether something needs this very value in memory."""
+        if value.name not in self._stored:
+            passes_on = self._only_rearranges(value)
+            self._stored[value.name] = value is scope.root or any(
+                self._needs_stored(scope, user, value, passes_on)
+                for user in scope.users[value.name]
+            )
+        return self._stored[value.name]
+
+    def _needs_stored(
+        self, scope: Computation, user: Instruction, value: Instruction, is_copy: bool
+    ) -> bool:
+        kinds = self._kinds(user)
+        if user.opcode == "bitcast":
+            return user is scope.root or any(
+                self._needs_stored(scope, each, user, is_copy)
+                for each in scope.users[user.name]
+            )
+        if "dynamic-update-slice" in kinds and user.shape == value.shape:
+            return True
+        if is_copy:
+            return not kinds.isdisjoint(("tuple", "while", "conditional", "call"))
+        if self._only_rearranges(user):
+            return not self._is_stored(scope, user) and any(
+                self._needs_stored(scope, each, user, False)
+                for each in scope.users[user.name]
+            )
+        return not kinds.isdisjoint(_UNFUSED)
+
+    def _narrow_type(self, site: Site) -> str | None:
+        """Returns the type that the CPU has widened a value from, if it has."""
+        steps = origins.chain(self.module, site)
+        for step, source in itertools.pairwise(steps):
+            if step.opcode == "convert":
+                dtype = _dtype(source)
+                if _is_the_cpus(step) and _NARROW.fullmatch(dtype):
+                    return dtype
+                break
+        uses = list(self._uses(site, through=tuple(_LAYOUT_ONLY | {"dynamic-slice"})))
+        types = {_dtype(use) if use.opcode == "convert" else "" for use in uses}
+        dtype = types.pop() if len(types) == 1 else ""
+        is_rounded = _NARROW.fullmatch(dtype) and all(map(_is_the_cpus, uses))
+        return dtype if is_rounded else None
+
+    def _uses(self, site: Site, through: tuple[str, ...]) -> Iterator[Instruction]:
+        """Yields what reads a value, inside fusions too, and past `through`."""
+        scope, value, index = site
+        if value is scope.root:
+            yield value
+        for user in scope.users[value.name]:
+            if index:
+                if user.attributes.get("index", str(index[0])) == str(index[0]):
+                    yield from self._uses(Site(scope, user, index[1:]), through)
+            elif user.opcode == "fusion":
+                body = self.module.called(user, "calls")
+                inner = body.parameters[user.operands().index(value.name)]
+                for use in self._uses(Site(body, inner, ()), through):
+                    if use is body.root and use.opcode in through:
+                        yield from self._uses(Site(scope, user, ()), through)
+                    else:
+                        yield use
+            elif user.opcode in through:
+                yield from self._uses(Site(scope, user, ()), through)
+            else:
+                yield user
+
+
+def _is_the_cpus(instruction: Instruction) -> bool:
+    """A conversion of the program's own is named for a JAX operation."""
+    if instruction.opcode != "convert":
+        return instruction.opcode in _LAYOUT_ONLY - {"parameter"}
+    return "convert_element_type" not in instruction.name
+
+
+def _dtype(instruction: Instruction) -> str:
+    return instruction.shape.partition("[")[0]
+
+
+def _bytes(array: hlo.Array) -> int:
+    return array.bytes
