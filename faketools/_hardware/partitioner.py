@@ -29,13 +29,18 @@ _with_devices: list[Client] = []
 
 
 class Partitioned:
-    """Answers as XLA's executable does, for one device's share. It cannot run."""
+    """Answers as XLA's executable does, for one device's share. It cannot run.
 
-    # So its temporaries are not an accelerator's: see `_programs.memory`.
-    is_for_a_cpu = True
+    Attributes:
+        stands_in_for: The platform that the program was lowered for. Unless that is
+            the CPU, `_programs` undoes what only a CPU's compiler does.
+    """
 
-    def __init__(self, executable: Any, originals: list[opaque.Original]) -> None:
+    def __init__(
+        self, executable: Any, originals: list[opaque.Original], platform: str
+    ) -> None:
         self._executable, self._originals = executable, originals
+        self.stands_in_for = platform
 
     def get_hlo_text(self) -> str:
         modules = self._executable.hlo_modules()
@@ -82,10 +87,11 @@ def partition(module: Module, options: CompileOptions, platform: str) -> Partiti
             np.arange(count)[None]
         )
         devices = private.DeviceList(tuple(client.devices()[:count]))
-        return Partitioned(client.compile_and_load(module, devices, options), originals)
+        executable = client.compile_and_load(module, devices, options)
+        return Partitioned(executable, originals, platform)
     client = _client(many=count > MAX_DEVICES)
     devices = private.DeviceList(tuple(client.devices()))
-    return Partitioned(client.compile(module, devices, options), originals)
+    return Partitioned(client.compile(module, devices, options), originals, platform)
 
 
 def _for_the_cpu(given: CompileOptions, platform: str) -> CompileOptions:

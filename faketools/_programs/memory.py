@@ -79,7 +79,7 @@ def footprint_of(executable: buffers.Executable) -> Footprint:
     arrays = stats.argument_size_in_bytes + stats.output_size_in_bytes
     arrays -= stats.alias_size_in_bytes
     total, code = arrays + stats.temp_size_in_bytes, 0
-    if platform != "cpu" and getattr(compiled, "is_for_a_cpu", False):
+    if getattr(compiled, "stands_in_for", "cpu") != "cpu":
         exact = Footprint(arguments, results, 0, estimated=True)
         return _with_estimate(exact, compiled, stats.temp_size_in_bytes)
     if platform == "tpu":

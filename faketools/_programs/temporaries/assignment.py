@@ -38,7 +38,7 @@ def slots_of(executable: LoadedExecutable, platform: str) -> dict[Place, Slot] |
         if data := stats.serialized_buffer_assignment_proto:
             module = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
             return _read(Message(data), Message(module))
-        return _read(*_of_gpu(executable.serialize())) if platform == "gpu" else None
+        return None if platform == "tpu" else _read(*_of_gpu(executable.serialize()))
     except (LookupError, ValueError, jax.errors.JaxRuntimeError):
         return None
 
