@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from faketools._hardware import description, devices, names
 from faketools._mesh.fold import fold
 from faketools._mesh.runtime import PATCHES
+from faketools._precision.rounding import rounding_on_stand_ins
 from faketools._util.arguments import MAX_MESH_DEVICES, checked_count
 from faketools._util.lifecycle import Fake, PlainFake
 
@@ -61,5 +62,9 @@ def fake_mesh(n: int | str, *, slices: int = 1) -> PlainFake:
 
 @contextlib.contextmanager
 def mesh_of(hardware: description.Hardware) -> Iterator[None]:
-    with PATCHES.on(fold), devices.as_jaxs_devices(devices.client_for(hardware)):
+    with (
+        PATCHES.on(fold),
+        devices.as_jaxs_devices(devices.client_for(hardware)),
+        rounding_on_stand_ins(hardware.chip.platform),
+    ):
         yield

@@ -4,119 +4,178 @@ Lowering comes after `grad` and `vmap`, and is the same for jitted and eager cod
 one hook reaches them all.
 """
 
+import collections
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
-from faketools._jax.compiled.fake_programs import SCOPE
-from faketools._jax.extend import source_info_util
+from faketools._hardware.devices import hardware_of
+from faketools._jax import meshes
+from faketools._jax.cache_scopes import Scope
 from faketools._jax.hooks.lowering import on_rule
-from faketools._jax.hooks.patch import wrapped
-from faketools._jax.names import Names, private
-from faketools._jax.types import LoweringRuleContext
+from faketools._jax.names import private
+from faketools._jax.types import Aval, Equation, LoweringRuleContext
+from faketools._precision.hardware import MODELS, Sizes
+from faketools._replicas.stacked.rewrites import REWRITES
+from faketools._util.shared_patch import SharedPatch
 
 _EXACT = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
-_Axes = tuple[Sequence[int], Sequence[int]]
+_ALGORITHM = lax.DotAlgorithm | lax.DotAlgorithmPreset
+# The types that a precision level may round, and the bits of their mantissas.
+_BITS = {np.dtype(t): np.finfo(t).nmant for t in (np.float16, np.float32, np.complex64)}
 
 
-class Sizes(NamedTuple):
-    """A product as `batch` matrix products of [rows, inner] by [inner, columns]."""
-
-    batch: int
-    rows: int
-    inner: int
-    columns: int
+class _Rounding(NamedTuple):
+    platform: str
+    # If false, only the programs for devices that stand for `platform` are rounded.
+    everywhere: bool
 
 
-class Product(NamedTuple):
-    """A product or, if it has no sizes, a convolution."""
-
-    dtype: np.dtype[np.generic]
-    precision: object
-    sizes: Sizes | None
+def rounding_everywhere(platform: str) -> AbstractContextManager[None]:
+    """Rounds every program as on `platform`, which is "tpu" or "gpu"."""
+    return _requested(_Rounding(platform, everywhere=True))
 
 
-MantissaBits = tuple[int, int]
-Model = Callable[[Product], MantissaBits | None]
-"""Says how many bits each operand keeps. With None, JAX treats the product as usual."""
+def rounding_on_stand_ins(platform: str) -> AbstractContextManager[None]:
+    """Rounds the programs for devices that stand for `platform`, unless it is "cpu"."""
+    if platform not in MODELS:
+        return contextlib.nullcontext()
+    return _requested(_Rounding(platform, everywhere=False))
 
 
 @contextlib.contextmanager
-def operands_rounded(model: Model) -> Iterator[None]:
-    lower = functools.partial(_lower, model)
+def _requested(rounding: _Rounding) -> Iterator[None]:
+    with _ROUNDING.on(rounding), _WHILE_OPEN[rounding].opened():
+        yield
+
+
+@contextlib.contextmanager
+def _hooks(latest: _Rounding) -> Iterator[None]:
     with (
-        on_rule(lax.dot_general_p, lower, "cpu"),
-        on_rule(lax.conv_general_dilated_p, lower, "cpu"),
-        wrapped(Names.dot_general_bind, functools.partial(_bind, model)),
+        on_rule(lax.dot_general_p, _lower, "cpu"),
+        on_rule(lax.conv_general_dilated_p, _lower, "cpu"),
+        REWRITES.on(_with_exactness_kept),
+        _WHILE_LATEST[latest].opened(),
     ):
         yield
 
 
-def _product(
-    lhs: jax.core.ShapedArray, rhs: jax.core.ShapedArray, params: dict[str, Any]
-) -> Product:
-    dtype = max(lhs.dtype, rhs.dtype, key=lambda t: (t.kind in "fc", t.itemsize))
-    if "window_strides" in params:
-        return Product(dtype, params["precision"], None)
-    summed: _Axes
-    summed, paired = params["dimension_numbers"]
-
-    def free(aval: jax.core.ShapedArray, side: int) -> int:
-        used = {*summed[side], *paired[side]}
-        return math.prod(n for i, n in enumerate(aval.shape) if i not in used)
-
-    batch, inner = (math.prod(lhs.shape[i] for i in a[0]) for a in (paired, summed))
-    sizes = Sizes(batch, free(lhs, 0), inner, free(rhs, 1))
-    return Product(dtype, params["precision"], sizes)
+# What is compiled depends on the latest request and, where that does not apply, on others.
+_WHILE_OPEN = collections.defaultdict[_Rounding, Scope](Scope)
+_WHILE_LATEST = collections.defaultdict[_Rounding, Scope](Scope)
+_ROUNDING: SharedPatch[_Rounding] = SharedPatch(_hooks)
 
 
-def _bind(
-    model: Model,
-    bind: Callable[..., object],
-    lhs: object,
-    rhs: object,
-    **params: object,
-) -> object:
+def _on_one_device(aval: Aval) -> Sequence[int]:
+    """Only a split over Explicit axes is known before the program is partitioned."""
+    shape, sharding = meshes.of_array(aval).shape, meshes.sharding_in_type(aval)
+    if sharding is None or not sharding.mesh.explicit_axes:
+        return shape
+    return sharding.shard_shape(shape)
+
+
+def _sizes(lhs: Aval, rhs: Aval, result: Aval, params: Mapping[str, Any]) -> Sizes:
+    summed, (paired, _) = params["dimension_numbers"]
+    # If only one operand is split where they are summed, it is gathered first.
+    inner = max(
+        math.prod(_on_one_device(aval)[i] for i in dims)
+        for aval, dims in zip((lhs, rhs), summed, strict=True)
+    )
+    shape, rows_end = _on_one_device(result), meshes.of_array(lhs).ndim - len(summed[0])
+    batch, rows = math.prod(shape[: len(paired)]), shape[len(paired) : rows_end]
+    return Sizes(batch, math.prod(rows), inner, math.prod(shape[rows_end:]))
+
+
+def _with_exactness_kept(equation: Equation) -> Equation:
     """Judges a replica's product by its own shape, before a fake stacks the replicas.
 
     Otherwise one vector for each replica would count as a matrix, and be rounded.
+    Stacking only makes a product larger, so one that is rounded stays so.
     """
-    if SCOPE in str(source_info_util.current_name_stack()):
-        product = _product(jax.typeof(lhs), jax.typeof(rhs), params)
-        if product.dtype in _BITS and _keeps_all(model(product), product.dtype):
-            params["precision"] = _EXACT
-    return bind(lhs, rhs, **params)
-
-
-# The types that may be rounded, and the bits of their mantissas.
-_BITS = {np.dtype(t): np.finfo(t).nmant for t in (np.float16, np.float32, np.complex64)}
-
-
-def _keeps_all(bits: MantissaBits | None, dtype: np.dtype[np.generic]) -> bool:
-    return bits is not None and min(bits) >= _BITS[dtype]
+    roundings, params = _ROUNDING.settings(), equation.params
+    if equation.primitive is not lax.dot_general_p or not roundings:
+        return equation
+    lhs, rhs, result = (each.aval for each in (*equation.invars, *equation.outvars))
+    model, precision = MODELS[roundings[-1].platform], params["precision"]
+    bits = model(precision, _sizes(lhs, rhs, result, params))
+    # With an algorithm, JAX itself may convert the operands, whatever their sizes.
+    converts = any(
+        _converted_to(precision, meshes.of_array(lhs).dtype, i) for i in (0, 1)
+    )
+    if converts or bits != model(_EXACT, None):
+        return equation
+    return equation.replace(params={**params, "precision": _EXACT})
 
 
 def _lower(
-    model: Model,
-    lower: Callable[..., object],
+    lower: Callable[..., Sequence[object]],
     context: LoweringRuleContext,
     *operands: object,
-    **params: object,
+    **params: Any,
 ) -> object:
-    lhs, rhs = avals = [
-        aval for aval in context.avals_in if isinstance(aval, jax.core.ShapedArray)
+    hardware = hardware_of(context.module_context.backend)
+    platforms = [
+        each.platform
+        for each in _ROUNDING.settings()
+        if each.everywhere or (hardware and hardware.chip.platform == each.platform)
     ]
-    product = _product(lhs, rhs, params)
-    if product.dtype not in _BITS or (bits := model(product)) is None:
+    lhs, rhs = avals = list(map(meshes.of_array, context.avals_in))
+    dtype = max(lhs.dtype, rhs.dtype, key=lambda t: (t.kind in "fc", t.itemsize))
+    precision, sizes = params["precision"], None
+    if "window_strides" not in params:
+        sizes = _sizes(lhs, rhs, context.avals_out[0], params)
+    elif isinstance(precision, _ALGORITHM):
+        precision = None  # JAX drops an algorithm when it lowers a convolution.
+    if precision is lax.DotAlgorithmPreset.DEFAULT:
+        precision = None
+    is_algorithm = isinstance(precision, _ALGORITHM)
+    may_round = dtype in _BITS or (is_algorithm and jnp.issubdtype(dtype, jnp.floating))
+    if not (
+        platforms and may_round and (bits := MODELS[platforms[-1]](precision, sizes))
+    ):
         return lower(context, *operands, **params)
-    rounded = map(_rounded, operands, [aval.dtype for aval in avals], bits)
-    return lower(context, *rounded, **{**params, "precision": _EXACT})
+    rounded = []
+    for side, (value, aval) in enumerate(zip(operands, avals, strict=True)):
+        if narrower := _converted_to(precision, aval.dtype, side):
+            value = _narrowed(value, aval.dtype, narrower)
+        rounded.append(_rounded(value, aval.dtype, bits[side]))
+    (result,) = lower(context, *rounded, **{**params, "precision": _EXACT})
+    if is_algorithm:
+        result_dtype = meshes.of_array(context.avals_out[0]).dtype
+        result = _narrowed(result, result_dtype, precision.accumulation_type)
+    return [result]
+
+
+def _converted_to(
+    precision: object, dtype: np.dtype[np.generic], side: int
+) -> DTypeLike | None:
+    """Returns the type to which JAX converts an operand for a product's algorithm."""
+    taken: Sequence[DTypeLike] = ()
+    if isinstance(precision, lax.DotAlgorithm):
+        taken = [(precision.lhs_precision_type, precision.rhs_precision_type)[side]]
+    elif isinstance(precision, lax.DotAlgorithmPreset):
+        taken = precision.supported_lhs_types or ()
+    return taken[0] if taken and dtype not in taken else None
+
+
+def _narrowed(value: Any, dtype: np.dtype[np.generic], narrower: DTypeLike) -> object:
+    """Keeps a value's type, but only what `narrower` can hold."""
+    if dtype == narrower or not jnp.issubdtype(dtype, jnp.floating):
+        return value
+    element = mlir.dtype_to_ir_type(np.dtype(narrower))
+    there = private.ir.RankedTensorType.get(value.type.shape, element)
+    # XLA may drop a pair of conversions, but not across a barrier.
+    kept = private.hlo.optimization_barrier([private.hlo.convert(there, value)])
+    return private.hlo.convert(value.type, kept)
 
 
 def _rounded(value: object, dtype: np.dtype[np.generic], bits: int) -> object:

@@ -25,6 +25,8 @@ PRODUCTS = [
     ("bj,bj->b", (8, 64), (8, 64)),
     ("bij,bjk->bik", (64, 3, 3), (64, 3, 3)),
 ]
+# A GPU's matrix unit takes a vector from ten million elements in all.
+LARGE_PRODUCTS = [("ij,j", (3124, 3199), (3199,)), ("ij,j", (3124, 3200), (3200,))]
 
 
 def survivors(multiply):
@@ -103,6 +105,63 @@ def test_a_replica_is_judged_by_its_own_shapes(fake):
         assert product(np.full((4, 2, 16), FINE, "f"), EYE)[0, 0, 0] == 1
 
 
+@pytest.mark.parametrize("fake", ["fake_pmap", "fake_mesh"])
+def test_a_replica_keeps_its_shapes_in_control_flow_and_gradients(fake):
+    def in_control_flow(matrix, v):
+        v = lax.scan(lambda v, _: (matrix @ v, None), v, length=2)[0]
+        return lax.cond(v[0] > 0, lambda: matrix @ v, lambda: v)
+
+    def total(matrix, vectors):
+        return jax.pmap(jnp.matmul, in_axes=(None, 0))(matrix, vectors).sum()
+
+    vectors = np.full((4, 16), FINE, "f")
+    other = getattr(faketools, fake)(*[4] * (fake == "fake_mesh"))
+    with other, faketools.fake_precision("tpu"):
+        assert jax.pmap(in_control_flow, in_axes=(None, 0))(EYE, vectors)[0, 0] == FINE
+        assert jax.grad(total)(EYE, vectors)[0, 0] == 4 * FINE
+
+
+@pytest.mark.parametrize("fake", ["fake_devices", "fake_mesh"])
+def test_a_shard_on_explicit_axes_is_judged_by_its_own_shape(fake):
+    with getattr(faketools, fake)(4), faketools.fake_precision("tpu"):
+        rows = jax.NamedSharding(jax.make_mesh((4,), ("d",)), jax.P("d"))
+        for count, wanted in (4, FINE), (8, 1):
+            x = jax.device_put(np.full((count, 16), FINE, "f"), rows)
+            assert np.asarray(jax.jit(jnp.dot)(x, EYE))[0, 0] == wanted
+
+
+@pytest.mark.parametrize("hardware", ["TPU", "cuda"])
+def test_algorithms(hardware):
+    def product(value, precision):
+        x = np.full((16, 16), value, "f")
+        return jnp.dot(x, 3 * EYE, precision=precision)[0, 0] / 3
+
+    bf16 = jnp.bfloat16
+    with faketools.fake_precision(hardware):
+        assert product(FINE, lax.DotAlgorithm(bf16, bf16, jnp.float32)) == 1
+        # JAX converts the operands of a custom algorithm, so more passes gain nothing.
+        assert product(FINE, lax.DotAlgorithm(bf16, bf16, jnp.float32, 1, 1, 3)) == 1
+        assert product(FINER, "F16_F16_F16") == 1
+        assert product(3e4, "F16_F16_F16") == np.inf
+        assert jnp.dot(EYE, np.full(16, FINER, "f"), precision="F16_F16_F16")[0] == 1
+        image, kernel = np.full((1, 8, 2, 2), FINER, "f"), np.ones((8, 8, 1, 1), "f")
+        with jax.default_matmul_precision("TF32_TF32_F32_X3"):
+            assert lax.conv(image, kernel, (1, 1), "VALID").max() == 8
+
+
+@pytest.mark.parametrize(("pod", "kept"), [("v5p-8", []), ("h100-8", [FINE])])
+def test_a_named_mesh_rounds_but_not_its_host(pod, kept):
+    with faketools.fake_mesh(pod):
+        assert survivors(jnp.dot) == kept
+        assert len(survivors(lambda x, y: jnp.dot(x, y, precision="highest"))) == 3
+        cpu = jax.devices("cpu")[0]
+        assert len(survivors(lambda *xs: jnp.dot(*jax.device_put(xs, cpu)))) == 3
+        by_row = jax.pmap(jnp.dot, in_axes=(0, None))
+        assert len(survivors(lambda x, y: by_row(x[:4], y))) == 3
+        assert survivors(lambda x, y: by_row(np.stack([x, x]), y)) == kept
+    assert len(survivors(jnp.dot)) == 3
+
+
 def test_nothing_compiled_under_it_is_served_elsewhere():
     product = jax.jit(jnp.dot)
     for hardware, count in (None, 3), ("tpu", 0), ("gpu", 1), (None, 3), ("tpu", 0):
@@ -117,7 +176,7 @@ def test_nothing_compiled_under_it_is_served_elsewhere():
 
 
 def test_refusals():
-    for wrong in "TPU", None, ["tpu"]:
+    for wrong in "cpu", None, ["tpu"]:
         with pytest.raises(ValueError, match="must be 'tpu' or 'gpu'"):
             faketools.fake_precision(wrong)
     with (
@@ -142,7 +201,7 @@ def test_marker():
 def test_it_rounds_what_the_compiler_gives_to_the_matrix_unit(
     hardware, pod, matrix_unit
 ):
-    for formula, *shapes in PRODUCTS:
+    for formula, *shapes in PRODUCTS + LARGE_PRODUCTS * (hardware == "gpu"):
         with faketools.fake_pod(pod):
             mesh = jax.sharding.Mesh(jax.devices(), "chip")
             where = jax.NamedSharding(mesh, jax.P())
