@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -69,7 +68,7 @@ def _hooks(latest: _Rounding) -> Iterator[None]:
         yield
 
 
-# What is compiled depends on the latest request and, where that does not apply, on others.
+# The latest request decides what is compiled or, where it does not apply, the others.
 _WHILE_OPEN = collections.defaultdict[_Rounding, Scope](Scope)
 _WHILE_LATEST = collections.defaultdict[_Rounding, Scope](Scope)
 _ROUNDING: SharedPatch[_Rounding] = SharedPatch(_hooks)

@@ -204,3 +204,11 @@ def test_composes_with_fake_mesh(replicas, jit_result):
                 assert function(arg).tolist() == [x.sum()] * replicas
         on_others = pmap(lambda x: x + 1, devices=jax.devices()[:3:-1])
         assert (on_others(x[:4]) + split[:4]).tolist() == [1, 3, 5, 7]
+
+
+def test_a_library_sees_the_same_shards_as_the_user():
+    library = {"__name__": "jax.some_library"}
+    source = "shapes = lambda x: [shard.data.shape for shard in x.addressable_shards]"
+    exec(compile(source, jax.__file__, "exec"), library)
+    with faketools.fake_pmap():
+        assert library["shapes"](pmap(jnp.sin)(np.ones((4, 2)))) == [(1, 2)] * 4

@@ -9,13 +9,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Unpack, cast
 
 import jax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.compiled.jitted_call import ARRAYS, Call
-from faketools._asserts.placement.sharding_text import sharding_text
+from faketools._asserts.placement.sharding_text import (
+    layout_text,
+    same_place,
+    sharding_text,
+)
 from faketools._jax.compiled import buffers, executables, shared_buffers
+from faketools._jax.compiled.layouts import stored_layout
 from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._programs.state_pairs import same_type, state_pairs
 from faketools._util.text import brief, bytes_text, describe, table
@@ -44,7 +50,8 @@ def assert_donated(
 
     Raises:
         AssertionError: A leaf is not donated, is unused, returns in another type or
-            sharding, or shares its buffer with another argument.
+            sharding, shares its buffer with another argument, or is first copied to
+            where the call takes it.
         MisuseError: One of those arguments is static or has no array.
 
     Example:
@@ -120,6 +127,7 @@ _UNUSED = Loss(
     "jax.jit, or leave the argument out.",
 )
 _COPY_IT = "A buffer cannot be donated and used in one call. Copy it: jnp.copy(x)."
+_PLACE_IT = "Put the state where the call takes it beforehand, with jax.device_put."
 _RETURN_IT = "Return the state in the shape and dtype it came in."
 _PIN_IT = "Give jax.jit the state's own shardings and layouts as out_shardings."
 
@@ -177,10 +185,27 @@ class Donation:
             elif i in twins:
                 twin = self.call.origins[twins[i]].name
                 losses[i] = Loss(f"shares its buffer with {twin}", _COPY_IT)
+            elif moved := self._moved_first(i):
+                losses[i] = Loss(
+                    f"is copied {moved} first, and only that copy is donated", _PLACE_IT
+                )
             elif i not in reused:
                 left_out.append(i)
         takers = [i for i in chosen if i in reused and i not in losses]
         return dict(sorted({**losses, **self._blamed(left_out, takers)}.items()))
+
+    def _moved_first(self, i: int) -> str | None:
+        """Says where the call copies an array, if it cannot take it as it lies."""
+        leaf, taken = self.given[i], self._formats[0][i]
+        if not isinstance(leaf, jax.Array):
+            return None  # It takes no memory on a device before the call.
+        sharding = cast(Sharding, taken.sharding)
+        if not same_place(leaf.sharding, sharding, leaf.ndim):
+            return f"to {sharding_text(sharding, with_devices=True)}"
+        own, wanted = stored_layout(leaf), cast(Layout | None, taken.layout)
+        if own and wanted and own.major_to_minor != wanted.major_to_minor:
+            return f"to {layout_text(wanted)}"
+        return None
 
     def _blamed(self, left_out: list[int], reused: list[int]) -> dict[int, Loss]:
         """A leaf that has changed may have taken the result of one that has not."""
@@ -221,6 +246,15 @@ class Donation:
             return None
         return f"returns as {describe(result)} in {self.result_name(i)}"
 
+    def weakness_change(self, i: int) -> str | None:
+        """Says so if only one of a leaf and its result has a weak type."""
+        leaf, result = self.given[i], self._results[self.result_of[i]]
+        before = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        if bool(getattr(before, "weak_type", False)) == result.weak_type:
+            return None
+        change = "gains" if result.weak_type else "loses"
+        return f"{change} a weak type in {self.result_name(i)}"
+
     def result_name(self, i: int) -> str:
         return f"result{self._result_paths[self.result_of[i]]}"
 
@@ -249,7 +283,12 @@ class Donation:
         return leaves.paths(self.call.stage.out_info)
 
     @functools.cached_property
+    def _formats(self) -> tuple[list[Format], list[Format]]:
+        return executables.formats(self.compiled)
+
+    @functools.cached_property
     def _shardings(self) -> list[list[Sharding]]:
         """Those of the arguments, with None for an unused one, and of the results."""
-        sides = executables.formats(self.compiled)
-        return [[cast(Sharding, each.sharding) for each in side] for side in sides]
+        return [
+            [cast(Sharding, each.sharding) for each in side] for side in self._formats
+        ]

@@ -17,8 +17,8 @@ from faketools._asserts.common.assertion import (
     show_options,
 )
 from faketools._asserts.compiled.block import Block
+from faketools._asserts.compiled.syncs import watch
 from faketools._jax.compiled.callbacks import host_callbacks
-from faketools._jax.hooks import host_sync
 from faketools._programs import hlo
 from faketools._programs.sources import own_line
 from faketools._util.text import counted, table
@@ -29,6 +29,7 @@ _WORDS = {
     "__index__": "use as an index",
     "__reduce__": "pickling",
     "__dlpack__": "export by DLPack",
+    "device_put": "device_put(), through the host,",
     "_item": "item()",
     **dict.fromkeys(("__str__", "__repr__", "__format__"), "printing"),
 }
@@ -43,8 +44,9 @@ def assert_no_host_sync(
 
     An accelerator is kept busy by a host that runs ahead of it. Each `float(x)`,
     `if x:`, `x.item()`, `np.asarray(x)`, `jax.device_get(x)` or `print(x)` stops that,
-    and so does a program with a host callback, such as `jax.debug.print`. All of these
-    count, in any thread. `block_until_ready`, which waits on purpose, does not.
+    and so does a host callback, such as `jax.debug.print`, or a `jax.device_put` that
+    cuts an array anew on the host. All of these count, in any thread.
+    `block_until_ready`, which waits on purpose, does not.
 
     Args:
         **options: The options of every assertion.
@@ -63,10 +65,10 @@ def assert_no_host_sync(
         AssertionError: assert_no_host_sync: 1 read of a device value...
     """
     check_options(_NAME, options)
-    return Block(_NAME, "", options, host_sync.watching, _check)
+    return Block(_NAME, "", options, watch.watching, _check)
 
 
-def _check(syncs: host_sync.Syncs) -> None:
+def _check(syncs: watch.Syncs) -> None:
     if jax.config.jax_disable_jit:
         raise Misuse(
             "jit is off, as under fake_jit, so what a jitted function would keep on "
@@ -83,6 +85,10 @@ def _check(syncs: host_sync.Syncs) -> None:
     callbacks = dict.fromkeys(
         row for program in syncs.calls_back.items() for row in _callback_rows(*program)
     )
+    callbacks |= dict.fromkeys(
+        (os.path.basename(line), "host callback, outside jit")
+        for line in syncs.eager_callbacks
+    )
     if callbacks:
         summary.append(counted(len(callbacks), "host callback"))
         advice.append("Return the values from the jitted function instead.")
@@ -94,9 +100,7 @@ def _check(syncs: host_sync.Syncs) -> None:
 def _callback_rows(executable: object, called_at: str) -> Iterator[tuple[str, str]]:
     text = f"host callback, in the call at {os.path.basename(called_at)}"
     callbacks = enumerate(host_callbacks(executable))
-    of_fakes = {
-        f"index = {i} " for i, c in callbacks if host_sync.is_a_fakes_callback(c)
-    }
+    of_fakes = {f"index = {i} " for i, c in callbacks if watch.is_a_fakes_callback(c)}
 
     def calls_back(instruction: hlo.Instruction) -> bool:
         attributes = instruction.attributes

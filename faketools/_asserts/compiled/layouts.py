@@ -20,8 +20,8 @@ from faketools._asserts.common.assertion import (
 from faketools._asserts.common.tree_prefix import expected_per_leaf
 from faketools._asserts.compiled.donation import Donation
 from faketools._asserts.placement.sharding_text import (
-    has_devices,
     layout_text,
+    same_place,
     sharding_text,
 )
 from faketools._jax.compiled import executables
@@ -136,14 +136,6 @@ def same_layout(a: Layout, b: Layout) -> bool:
     return (a.major_to_minor, a.tiling or ()) == (b.major_to_minor, b.tiling or ())
 
 
-def same_place(a: Sharding, b: Sharding, rank: int) -> bool:
-    if not (has_devices(a) and has_devices(b)):
-        return bool(a == b)
-    if any(len(getattr(sharding, "spec", ())) > rank for sharding in (a, b)):
-        return bool(a == b)  # JAX would raise.
-    return bool(a.is_equivalent_to(b, rank))
-
-
 def place_text(sharding: Sharding) -> str:
     return sharding_text(sharding, with_devices=True)
 
@@ -162,9 +154,7 @@ def assert_layout_preserved(
     """Checks that donated state comes back in the layout and sharding it went in with.
 
     Otherwise a loop that feeds it back copies it or compiles again. The function is
-    compiled but not run, and no argument is deleted. An array that was never placed
-    counts as being where the executable wants it, and weak types are not compared;
-    `assert_max_compiles` finds the recompilation that those two cause.
+    compiled but not run, and no argument is deleted.
 
     A donated argument is paired with the first result, or part of a result, that has
     its structure, shapes and dtypes. Failing that, its parts are paired one by one.
@@ -221,6 +211,11 @@ def _check_preserved(donation: Donation) -> None:
         {i: text for i in donated if (text := donation.retyped(i))},
         "do not come back",
         "Return the state in the shape and dtype it came in, or do not donate it.",
+    )
+    check(
+        {i: text for i in donated if (text := donation.weakness_change(i))},
+        "change their weak type",
+        "The next call compiles again. Give the state a dtype when you make it.",
     )
     compiled = donation.compiled
     leaves.refuse_unknown(compiled, Aspect.SHARDING, Aspect.LAYOUT)

@@ -3,10 +3,9 @@
 import contextlib
 import numbers
 import os
+import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Unpack
-
-import jax
 
 from faketools._asserts.common.assertion import (
     Failure,
@@ -20,6 +19,7 @@ from faketools._asserts.compiled import recompile_reasons
 from faketools._asserts.compiled.block import Block
 from faketools._jax.compiled import compile_events
 from faketools._jax.compiled.compile_events import Compilation, Watch
+from faketools._jax.hooks import jit_off
 from faketools._util.text import brief, clip, counted
 
 _NAME = "assert_max_compiles"
@@ -49,6 +49,7 @@ def assert_max_compiles(
 
     Raises:
         AssertionError: At the end of the block, if it has compiled more.
+        MisuseError: jit was off in the block, so that nothing was compiled whole.
 
     Example:
         >>> step = jax.jit(lambda w: w + 1)
@@ -65,12 +66,24 @@ def assert_max_compiles(
         _NAME,
         str(n),
         options,
-        compile_events.watching,
-        lambda watch: _check(watch, int(n)),
+        _watching,
+        lambda seen: _check(*seen, int(n)),
     )
 
 
-def _check(watch: Watch, limit: int) -> None:
+@contextlib.contextmanager
+def _watching() -> Iterator[tuple[Watch, threading.Event]]:
+    with compile_events.watching() as watch, jit_off.watching() as was_off:
+        yield watch, was_off
+
+
+def _check(watch: Watch, jit_was_off: threading.Event, limit: int) -> None:
+    if jit_was_off.is_set():
+        raise Misuse(
+            "jit was off in the block, as under fake_jit, lockstep or "
+            "fake_pmap(jit_result=False), so functions were not compiled and their "
+            "recompiles could not show. Check with jit on."
+        )
     if len(watch.compilations) > limit:
         raise _failure(watch, limit)
     if watch.was_interrupted:
@@ -96,11 +109,7 @@ def _failure(watch: Watch, limit: int) -> Failure:
     ]
     if len(keys) > MAX_FUNCTIONS:
         lines.append(f"  ... and {counted(len(keys) - MAX_FUNCTIONS, 'more function')}")
-    if jax.config.jax_disable_jit:
-        lines.append(
-            "jit is off, as under fake_jit, so each operation compiles by itself."
-        )
-    elif any(each.is_jaxs_own for each in found):
+    if any(each.is_jaxs_own for each in found):
         lines.append(
             "An operation outside jit compiles too, once for each shape. Move it into "
             "the jitted function, or out of the block."

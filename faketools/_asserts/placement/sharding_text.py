@@ -158,3 +158,11 @@ def layout_text(layout: Layout) -> str:
     if bits := layout.sub_byte_element_size_in_bits:
         parts.append(f"sub_byte_element_size_in_bits={bits}")
     return f"Layout({', '.join(parts)})"
+
+
+def same_place(a: Sharding, b: Sharding, rank: int) -> bool:
+    if not (has_devices(a) and has_devices(b)):
+        return bool(a == b)
+    if any(len(getattr(sharding, "spec", ())) > rank for sharding in (a, b)):
+        return bool(a == b)  # JAX would raise.
+    return bool(a.is_equivalent_to(b, rank))

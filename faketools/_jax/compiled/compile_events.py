@@ -1,48 +1,37 @@
 """Watches JAX compile, and describes what each compilation was for.
 
 The count comes from `jax.monitoring`, so nothing is patched. Its events carry only a
-name; the rest is read from JAX's stack frames and caches. If a release moves those,
+name; the rest comes from `compile_stack` and `jit_caches`. If a release breaks those,
 the description gets shorter and the count stays right. No function is kept alive
 here, since that would change what JAX finds in its caches.
 """
 
 import contextlib
 import dataclasses
-import os
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 
 from faketools._jax import cache_marks, cache_scopes
-from faketools._jax.compiled import jit_caches
-from faketools._jax.compiled.jit_caches import MOVED, Trace
+from faketools._jax.compiled import compile_stack, jit_caches
+from faketools._jax.compiled.jit_caches import MOVED
 from faketools._jax.compiled.traced_functions import Function, function_of
 from faketools._jax.names import private
 from faketools._jax.types import Aval
-from faketools._util.frames import PACKAGE_FOLDER, user_location
+from faketools._util.frames import user_location
 from faketools._util.shared_patch import SharedPatch
 
 if TYPE_CHECKING:
     from jax.extend.core import DebugInfo
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _PROBE = "/faketools/listening"
 # faketools keeps JAX's caches apart with negative values of these options.
 _BORROWED_SETTINGS = {
     cache_scopes.OPTION: "a fake was entered, left or restarted",
     cache_marks.OPTION: "assertions or chexify were switched on or off",
-}
-_TRANSFORMATIONS = {
-    "_pjit_batcher": "vmap",
-    "_pjit_jvp": "jvp",
-    "_pjit_linearize": "grad (forward)",
-    "_pjit_partial_eval": "grad (forward)",
-    "_pjit_transpose_fancy": "grad (backward)",
 }
 
 
@@ -73,7 +62,7 @@ class Compilation:
 
     @property
     def is_jaxs_own(self) -> bool:
-        return _JAX_FOLDER in self.definition
+        return compile_stack.JAX_FOLDER in self.definition
 
 
 class Watch:
@@ -143,45 +132,18 @@ def _on_duration(event: str, duration_secs: float, **details: object) -> None:
         return
     compilation = Compilation(_without_jit(str(details.get("fun_name", "?"))))
     compilation.from_disk, _thread.hit_the_disk = _thread.hit_the_disk, False
+    compilation.call_site = user_location(skip_libraries=True)
     with contextlib.suppress(*MOVED):
-        _describe_from_stack(compilation, sys._getframe(1))
+        cause = compile_stack.cause_of(compilation.name)
+        compilation.transformation = cause.transformation
+        trace = cause.trace or jit_caches.traces().get(id(_debug_info(cause.lowering)))
+        _describe(compilation, cause.lowering, function_of(trace) if trace else None)
     for watch in tuple(_watches):
         watch.compilations.append(compilation)
 
 
 def _without_jit(name: str) -> str:
     return name[4:-1] if name.startswith("jit(") else name
-
-
-def _describe_from_stack(compilation: Compilation, frame: FrameType | None) -> None:
-    lowering, call = None, None
-    while frame and frame.f_code.co_filename.startswith((_JAX_FOLDER, PACKAGE_FOLDER)):
-        name = frame.f_code.co_name
-        if name == "compile" and lowering is None:
-            lowering = frame.f_locals.get("self")
-        elif name == "cache_miss" and call is None:
-            call = frame.f_locals
-        elif name in _TRANSFORMATIONS and not compilation.transformation:
-            compilation.transformation = _TRANSFORMATIONS[name]
-        frame = frame.f_back
-    compilation.call_site = user_location(skip_libraries=True)
-
-    trace: Trace | None
-    if call and compilation.name == private.fun_name(call["fun"]):
-        info, kwargs = call["jit_info"], call["kwargs"]
-        signature, _ = private.parse_arguments(
-            call["args"],
-            tuple(kwargs.values()),
-            tuple(kwargs),
-            info.static_argnums,
-            info.static_argnames,
-            private.tracing_registry,
-        )
-        settings = private.trace_context()
-        trace = Trace(call["fun"], settings, info.static_argnums, signature)
-    else:  # Compiled ahead of time, or a backward pass.
-        trace = jit_caches.traces().get(id(_debug_info(lowering)))
-    _describe(compilation, lowering, function_of(trace) if trace else None)
 
 
 def _debug_info(lowering: Any) -> object:

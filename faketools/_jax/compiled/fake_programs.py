@@ -1,16 +1,20 @@
 """Tells the programs that a fake has rewritten from those that real devices run."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 
+import jax
+
 from faketools._jax.compiled.pmapped import Pmapped
+from faketools._jax.tracers import concrete_array_type
 
 SCOPE = "faketools_fake_pmap"
 """The named scope of all operations that stand for those of several replicas."""
 
 _IN_SCOPE = re.compile(rf'[/("]{SCOPE}[/)"]')
 _ATTRIBUTE = "_faketools_pmapped"
+_REPLICA_AXIS = "_faketools_replica_axis"
 _outermost_code: set[CodeType] = set()
 
 
@@ -22,6 +26,23 @@ def mark_as_pmap(function: Callable[..., object], pmapped: Pmapped) -> None:
 
 def pmapped_by(function: object) -> Pmapped | None:
     return getattr(function, _ATTRIBUTE, None)
+
+
+def mark_replicas(leaves: Sequence[object], axes: Sequence[int | None]) -> None:
+    """Notes along which axis each array holds the replicas. It is on a hot path."""
+    plain = concrete_array_type()
+    for leaf, axis in zip(leaves, axes, strict=True):
+        if axis is not None and type(leaf) is plain:
+            leaf.__dict__[_REPLICA_AXIS] = axis
+
+
+def replica_slices(array: jax.Array) -> list[tuple[slice, ...]]:
+    """Returns each replica's index in a faked pmap's result. Other arrays have none."""
+    axis = getattr(array, "__dict__", {}).get(_REPLICA_AXIS)
+    if axis is None or array.sharding.num_devices > 1:
+        return []
+    before, after = (slice(None),) * axis, (slice(None),) * (array.ndim - axis - 1)
+    return [(*before, slice(i, i + 1), *after) for i in range(array.shape[axis])]
 
 
 def is_fake(text: str, definition: str) -> bool:

@@ -1,7 +1,12 @@
 """Lists what jit has cached, without patching it or keeping anything alive.
 
 JAX's caches are C++ objects that cannot be iterated. They do show the garbage collector
-what they hold, so `gc.get_referents` reads them.
+what they hold, so `gc.get_referents` reads them. This only explains a failure of
+`assert_max_compiles`; its count does not depend on it.
+
+A hook cannot replace it: what is wanted was compiled before the block, so the hook
+would have to be on from the import of faketools. `jax_explain_cache_misses` logs only
+traces, not the compilations for a new sharding or layout.
 """
 
 import gc

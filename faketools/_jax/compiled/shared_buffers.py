@@ -44,8 +44,13 @@ def _is_one_buffer(a: jax.Array, b: jax.Array) -> bool:
 
     A CPU wraps a NumPy array without copying it, so two buffers can have one address
     where an accelerator would have two. Only XLA's check of a call tells them apart.
+    jaxlib shows no identity of a buffer but its address, and to donate or delete one
+    and look at the other would destroy the caller's state.
+
     The call below always fails that check, at `b` or at the second `spare`, so nothing
-    runs and nothing is deleted; XLA logs the refusal.
+    runs and nothing is deleted; XLA logs the refusal. Both errors have one type and
+    code, so only the text says which it was. If a release rewords it, the arrays count
+    as one buffer, and the assertion fails rather than passes.
     """
     if a is b or cast(Any, a.device).platform != "cpu":
         return True

@@ -15,12 +15,13 @@ from faketools._jax.arrays import (
     is_split_in_order,
     uncommitted_copy,
 )
-from faketools._jax.compiled.fake_programs import mark_as_pmap
+from faketools._jax.compiled.fake_programs import mark_as_pmap, mark_replicas
+from faketools._jax.hooks.jit_off import note_uncompiled_call
 from faketools._jax.hooks.pmap import PmapCall, with_call_wrapped
 from faketools._replicas.core.errors import NEEDS_A_VALUE
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.core.value import Value
-from faketools._replicas.maps.replica_shards import mark_replicas
+from faketools._replicas.maps.replica_shards import adapt_orbax
 from faketools._replicas.stacked.program import refuse_ref, trace_replica
 
 # What the body returned: flat values, their tree, and the `out_axes` of each.
@@ -41,6 +42,7 @@ class FakePmapped:
     def __init__(self, call: PmapCall, engine: Engine | None) -> None:
         self._call, self._engine = call, engine
         _check_axis_name(call)
+        adapt_orbax()  # Under `--fake-pmap`, it is imported after the fake has started.
         self._devices = _checked_devices(call)
         request = call.request
         self._needs_context = bool(
@@ -90,6 +92,7 @@ class FakePmapped:
         elif self._engine is None or tracing.is_staging():
             result = self._jitted(*args)
         else:
+            note_uncompiled_call()
             result = self._donate(args, self._run(self._engine, args))
         for i in self._donated:
             if args[i] is not given[i] and args[i].is_deleted():

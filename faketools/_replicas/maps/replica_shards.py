@@ -1,85 +1,79 @@
 """Gives the results of a faked pmap one addressable shard for each replica.
 
 They stay ordinary uncommitted arrays on one device, which combine with any other. So
-their `sharding` knows nothing of these shards. A library that goes through all shards,
-as to save them, pairs them with the sharding, and therefore gets the one real shard.
+their `sharding` knows nothing of these shards. Each shard's `index` places it.
 """
 
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax import lax
 
 from faketools._jax import meshes
-from faketools._jax.hooks.patch import changed
+from faketools._jax.compiled.fake_programs import replica_slices
+from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
 from faketools._jax.names import Names
-from faketools._jax.tracers import concrete_array_type
 from faketools._jax.tracing import outside_traces
-from faketools._util.frames import user_frame
+from faketools._util.shared_patch import SharedPatch
 
-# Only the axis is kept. Shards kept on their array would stop it being freed at once.
-_AXIS = "_faketools_replica_axis"
+_ORBAX_MODULE = "orbax.checkpoint._src.serialization.replica_slices"
 
 
 class _ReplicaShard(jax.Shard):
-    def __init__(self, array: jax.Array, axis: int, replica: int) -> None:
+    def __init__(self, array: jax.Array, index: tuple[slice, ...]) -> None:
         (device,) = array.devices()
         super().__init__(device, array.sharding, array.shape)
-        self._array, self._axis, self._replica = array, axis, replica
-
-    @functools.cached_property
-    def index(self) -> tuple[slice, ...]:
-        index = [slice(None)] * self._array.ndim
-        index[self._axis] = slice(self._replica, self._replica + 1)
-        return tuple(index)
+        self._array, self.index = array, index
 
     @functools.cached_property
     def data(self) -> jax.Array:
+        starts = [cut.start or 0 for cut in self.index]
+        pairs = zip(self.index, self._array.shape, strict=True)
+        sizes = [size if cut.start is None else 1 for cut, size in pairs]
         with outside_traces(), meshes.no_mesh(), jax.transfer_guard("allow"):
-            own: jax.Array = lax.dynamic_index_in_dim(
-                self._array, self._replica, self._axis
-            )
-        return own
+            return lax.dynamic_slice(self._array, starts, sizes)
 
 
-class _ReplicaShards(list[jax.Shard]):
-    def __init__(self, array: jax.Array, axis: int, real: Sequence[jax.Shard]) -> None:
-        super().__init__(
-            _ReplicaShard(array, axis, i) for i in range(array.shape[axis])
-        )
-        self._real = real
-
-    def __iter__(self) -> Iterator[jax.Shard]:
-        by_user = sys._getframe(1) is user_frame(skip_libraries=True)
-        return super().__iter__() if by_user else iter(self._real)
-
-
-def mark_replicas(leaves: Sequence[object], axes: Sequence[int | None]) -> None:
-    """Notes along which axis each array holds the replicas. It is on a hot path."""
-    plain = concrete_array_type()
-    for leaf, axis in zip(leaves, axes, strict=True):
-        if axis is not None and type(leaf) is plain:
-            leaf.__dict__[_AXIS] = axis
+def _addressable_shards(
+    real: Callable[[jax.Array], Sequence[jax.Shard]], array: jax.Array
+) -> Sequence[jax.Shard]:
+    # They are made anew, since shards kept on their array would stop it being freed.
+    indices = replica_slices(array)
+    return [_ReplicaShard(array, index) for index in indices] or real(array)
 
 
 @contextlib.contextmanager
 def shards_for_replicas() -> Iterator[None]:
     """Makes `addressable_shards` of a marked array list each replica's slice."""
-
-    def addressable_shards(
-        real: functools.cached_property[Sequence[jax.Shard]], array: jax.Array
-    ) -> Sequence[jax.Shard]:
-        whole: Sequence[jax.Shard] = real.__get__(array)
-        axis = array.__dict__.get(_AXIS)
-        if axis is None or len(whole) > 1:
-            return whole
-        return _ReplicaShards(array, axis, whole)
-
-    with changed(
-        Names.array_shards,
-        lambda real: property(functools.partial(addressable_shards, real)),
+    with (
+        wrapped(Names.array_shards, _addressable_shards),
+        contextlib.ExitStack() as adapted,
+        _ADAPTED.on(adapted),
     ):
+        adapt_orbax()
         yield
+
+
+_ADAPTED = SharedPatch[contextlib.ExitStack](lambda _: contextlib.nullcontext())
+
+
+def adapt_orbax() -> None:
+    """Has Orbax save a marked array in one piece, if it has been imported by now.
+
+    It asserts that each shard has the shape that the sharding gives, so it would raise.
+    """
+    names = getattr(sys.modules.get(_ORBAX_MODULE), "__dict__", {})
+    plan, adapted = names.get("get_replica_slices"), _ADAPTED.current()
+    if plan and adapted and not hasattr(plan, "__wrapped__"):
+        change = functools.partial(around, _with_unmarked_array)
+        adapted.enter_context(item_changed(names, "get_replica_slices", change))
+
+
+def _with_unmarked_array(
+    plan: Wrapper, arr: jax.Array, *args: object, **kwargs: object
+) -> object:
+    plain = jax.device_put(arr, arr.sharding) if replica_slices(arr) else arr
+    return plan(plain, *args, **kwargs)

@@ -193,3 +193,19 @@ def test_options_apply_and_jaxs_warning_is_hidden_only_meanwhile(state):
             step, state, argnums=0, custom_message="mine", exception_type=KeyError
         )
     assert not any("donated" in str(each[1]) for each in warnings.filters)
+
+
+@pytest.mark.parametrize("fake", [ft.fake_devices, ft.fake_mesh])
+def test_a_leaf_that_is_copied_to_the_mesh_first(fake, lost):
+    step = donating(lambda w, x: w + x)
+    with fake(4):
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P("d"))
+        w, x = jnp.ones(8), jax.device_put(np.ones(8, "f"), rows)
+        assert "only that copy is donated" in lost(step, w, x)
+        ft.assert_donated(step, jax.device_put(w, rows), x, argnums=0)
+
+
+def test_a_weak_type_that_changes_is_not_preserved(failure):
+    step = donating(lambda total, x: total + x)
+    text = failure(ft.assert_layout_preserved, step, jnp.asarray(0.0), jnp.float32(1))
+    assert "loses a weak type" in text

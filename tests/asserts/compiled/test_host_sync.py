@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import pickle
 import threading
 
@@ -171,3 +172,45 @@ def test_a_library_in_another_environment_is_not_blamed(folder):
     exec(compile("def log(x): float(x)", path, "exec"), library)
     text = message(library["log"], jnp.float32(1))
     assert "test_host_sync.py:" in text and "logger.py" not in text
+
+
+def test_a_fake_mesh_moves_through_the_host_what_real_devices_do():
+    def verdicts(fake):
+        with fake(4):
+            devices = np.array(jax.devices())
+            grids = (
+                devices.reshape(2, 2),
+                devices[::-1].reshape(2, 2),
+                devices[None, :2],
+            )
+            meshes = [jax.sharding.Mesh(grid, ("a", "b")) for grid in grids]
+            specs = P(), P("b"), P(None, "a")
+            places = [jax.NamedSharding(m, spec) for m in meshes for spec in specs]
+            found = []
+            for source, target in itertools.product(places[:3], [*places, devices[3]]):
+                x = jax.device_put(np.ones((4, 4), "f"), source)
+                try:
+                    with ft.assert_no_host_sync():
+                        jax.device_put(x, target)
+                    found.append(False)
+                except AssertionError:
+                    found.append(True)
+            return found
+
+    real = verdicts(ft.fake_devices)
+    assert verdicts(ft.fake_mesh) == real and set(real) == {True, False}
+
+
+def test_gathering_the_result_of_a_faked_pmap():
+    with ft.fake_pmap():
+        x = jax.pmap(jnp.sin)(np.ones(4))
+        assert "through the host" in message(jax.device_put, x, jax.devices()[0])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap, jax.grad])
+@pytest.mark.parametrize(
+    "callback", [lambda x: jax.debug.callback(id, x), lambda x: jax.debug.print("")]
+)
+def test_a_callback_outside_jit(transform, callback):
+    function = transform(lambda x: callback(x) or x.sum())
+    assert "host callback, outside jit" in message(function, jnp.ones(2))

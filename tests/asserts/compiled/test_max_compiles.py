@@ -333,3 +333,16 @@ def test_a_setting_that_was_added_since_is_named():
         check=False,
     )
     assert "JAX gained the setting user_context" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "off",
+    [ft.fake_jit, ft.lockstep, jax.disable_jit, lambda: ft.fake_pmap(jit_result=False)],
+)
+def test_it_refuses_if_jit_is_off_around_or_inside_the_block(off):
+    step = jax.pmap(lambda x: x)
+    refused = lambda: pytest.raises(ft.MisuseError, match="jit was off")
+    with off(), refused(), ft.assert_max_compiles(99):
+        step(np.ones(1))
+    with refused(), ft.assert_max_compiles(99), off():
+        step(np.ones(1))

@@ -1,0 +1,165 @@
+"""Notices reads of arrays, transfers that pass through the host, and callbacks."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Sharding
+
+from faketools._asserts.compiled.syncs import buffer_protocol
+from faketools._asserts.compiled.syncs.readers import reading_method
+from faketools._jax.compiled.callbacks import functions_behind, host_callbacks
+from faketools._jax.compiled.fake_programs import replica_slices
+from faketools._jax.hooks import host_sync, launching, transfers
+from faketools._jax.hooks.array_type import StandInArray
+from faketools._jax.hooks.patch import Wrapper, wrapped
+from faketools._jax.lookup import Name
+from faketools._jax.names import Names, private
+from faketools._jax.releases import single_device_sharding
+from faketools._jax.tracing import is_staging
+from faketools._util.frames import user_location
+from faketools._util.shared_patch import SharedPatch
+from faketools._util.text import describe
+
+_DEBUG_CALLBACK_BIND = Name(
+    "debugging:debug_callback_p.bind",
+    "Calls back without a program, outside jit",
+    takes="args params",
+)
+_DEBUG_PRINT_BIND = Name(
+    "debugging:debug_print_p.bind",
+    "Prints without a program, outside jit",
+    takes="args params",
+)
+
+
+class Read(NamedTuple):
+    line: str
+    method: str
+    """The function of JAX that was called for it, such as `__float__`."""
+    array: str
+
+
+class Syncs(NamedTuple):
+    reads: list[Read]
+    calls_back: dict[object, str]
+    """Each executable that has callbacks, and the line that first ran it."""
+    eager_callbacks: list[str]
+    """The lines of the callbacks outside jit."""
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Syncs]:
+    """Records what all threads do."""
+    syncs = Syncs([], {}, [])
+    with _WATCHES.on(syncs):
+        yield syncs
+
+
+def is_a_fakes_callback(callback: object) -> bool:
+    """The engine reports through callbacks what would hang real devices."""
+    modules = [str(function.__module__) for function in functions_behind(callback)]
+    return any(module.startswith("faketools._replicas.") for module in modules)
+
+
+def _on_read(array: object, via: str) -> None:
+    method = reading_method(of_a_stand_in=bool(via) or _is_stand_in(array))
+    if method is not None:
+        read = Read(user_location(skip_libraries=True), via or method, describe(array))
+        for syncs in _WATCHES.settings():
+            syncs.reads.append(read)
+
+
+def _is_stand_in(array: object) -> bool:
+    return issubclass(type(array), StandInArray)
+
+
+def _on_device_put(
+    put: Wrapper, array: object, aval: object, target: object, copy: object
+) -> object:
+    """A fake moves its arrays in its own way. JAX's reads of real ones are seen."""
+    result = put(array, aval, target, copy)
+    if isinstance(target, jax.Device):
+        target = single_device_sharding(target)
+    data = getattr(array, "_base_array", array)  # Of keys.
+    if isinstance(array, jax.Array) and isinstance(target, Sharding):
+        held = replica_slices(array)
+        if _is_stand_in(data) and _is_moved_by_the_host(array.sharding, target):
+            held = list(array.sharding.devices_indices_map(array.shape).values())
+        wanted = target.addressable_devices_indices_map(array.shape) if held else {}
+        if len(held) > 1 and not _regions(wanted.values(), array.shape) <= _regions(
+            held, array.shape
+        ):
+            _on_read(array, "device_put")
+    return result
+
+
+def _is_moved_by_the_host(source: Sharding, target: Sharding) -> bool:
+    """If so, JAX copies whole shards, or else reads the array and cuts it anew.
+
+    It runs a program to sum unreduced parts, or to change the order of the devices.
+    """
+    return not (
+        any(getattr(getattr(s, "spec", ()), "unreduced", ()) for s in (source, target))
+        or (
+            source.device_set == target.device_set
+            and source._internal_device_list != target._internal_device_list
+        )
+    )
+
+
+def _regions(
+    indices: Iterable[tuple[slice, ...] | None], shape: tuple[int, ...]
+) -> set[object]:
+    return {tuple(map(slice.indices, index or (), shape)) for index in indices}
+
+
+def _on_callback(bind: Wrapper, /, *args: object, **params: object) -> object:
+    if not is_staging():
+        for syncs in _WATCHES.settings():
+            syncs.eager_callbacks.append(user_location(skip_libraries=True))
+    return bind(*args, **params)
+
+
+def _note_run(executable: object) -> None:
+    if not all(map(is_a_fakes_callback, host_callbacks(executable))):
+        for syncs in _WATCHES.settings():
+            if executable not in syncs.calls_back:
+                syncs.calls_back[executable] = user_location(skip_libraries=True)
+
+
+def _on_jitted_call(
+    run: Callable[..., tuple[object, ...]], /, *args: object, **kwargs: object
+) -> object:
+    outcome = run(*args, **kwargs)
+    _note_run(outcome[1])
+    return outcome
+
+
+def _on_compiled_call(
+    run: Wrapper, compiled: jax.stages.Compiled, /, *args: object, **kwargs: object
+) -> object:
+    _note_run(compiled._executable)
+    return run(compiled, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _hooks(_: Syncs) -> Iterator[None]:
+    with (
+        host_sync.on_read(_on_read),
+        buffer_protocol.turned_off(),
+        transfers.on_device_put(_on_device_put),
+        wrapped(_DEBUG_CALLBACK_BIND, _on_callback),
+        wrapped(_DEBUG_PRINT_BIND, _on_callback),
+        wrapped(Names.run_jitted, _on_jitted_call),
+        launching.on_compiled_call(_on_compiled_call),
+    ):
+        # Each function's next call then passes through Python. Nothing is recompiled.
+        private.fast_paths.clear()
+        private.fast_paths_with_options.clear()
+        private.PjitFunctionCache.clear_all()
+        yield
+
+
+_WATCHES: SharedPatch[Syncs] = SharedPatch(_hooks)
