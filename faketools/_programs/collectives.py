@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from faketools._jax.compiled import callbacks, executables
@@ -17,7 +17,7 @@ class Collectives(tuple[Collective, ...]):
     Example:
         >>> with faketools.fake_devices(2):
         ...     total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
-        ...     found = faketools.collectives_of(total.lower(np.ones((2, 8), "f")))
+        ...     found = faketools.collectives_of(total, np.ones((2, 8), "f"))
         >>> found.counts(), found.bytes_by_axes()
         ({'all_reduce': 1}, {('i',): 32})
     """
@@ -48,15 +48,17 @@ class Collectives(tuple[Collective, ...]):
         return "\n".join("  ".join(map(str.ljust, r, widths)).rstrip() for r in lines)
 
 
-def collectives_of(program: object) -> Collectives:
+def collectives_of(program: object, *args: object, **kwargs: object) -> Collectives:
     """Lists the collectives in a program as it is after partitioning.
 
     Those that the compiler inserted are included. A collective in a loop is listed
     once, and so is an asynchronous start with its end.
 
     Args:
-        program: `jax.jit(f).lower(*args)`, which gets compiled but not run, or its
-            `Traced` or `Compiled`. The same from a wrapper such as `nnx.jit` will do.
+        program: A function from `jax.jit`, `jax.pmap` or a wrapper such as `nnx.jit`,
+            which gets compiled but not run. Or its `Traced`, `Lowered` or `Compiled`.
+        *args: The arguments of a call. `ShapeDtypeStruct`s can stand for arrays.
+        **kwargs: Its keyword arguments.
 
     Returns:
         The records, in program order.
@@ -71,11 +73,11 @@ def collectives_of(program: object) -> Collectives:
     Example:
         >>> with faketools.fake_devices(2):
         ...     total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
-        ...     print(faketools.collectives_of(total.lower(np.ones((2, 8), "f"))))
+        ...     print(faketools.collectives_of(total, np.ones((2, 8), "f")))
         kind        result    bytes  group  source
         all_reduce  f32[...8] 32 B   2      ... over 'i'
     """
-    return read("collectives_of", program).found
+    return read("collectives_of", program, args, kwargs).found
 
 
 class Reading(NamedTuple):
@@ -84,9 +86,14 @@ class Reading(NamedTuple):
     mesh_axes: list[Hashable]
 
 
-def read(caller: str, program: object) -> Reading:
+def read(
+    caller: str,
+    program: object,
+    args: tuple[object, ...] = (),
+    kwargs: Mapping[str, object] | None = None,
+) -> Reading:
     """Does the work of `collectives_of`, with `caller`'s name in its errors."""
-    compiled = stages.compiled_of(caller, program)
+    compiled = stages.compiled_of(caller, program, args, kwargs)
     meshes = executables.mesh_shapes(compiled)
     on_cpu = executables.platform(compiled) == "cpu"
     try:

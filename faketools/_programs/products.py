@@ -11,8 +11,7 @@ import jax
 from faketools._jax.compiled.operations import Function, Operand, Origin, main_function
 from faketools._programs.sources import own_frames, own_line
 
-_TWO_OPERANDS = slice(2)
-_AFTER_ACCUMULATOR = slice(1, 3)
+_TWO_OPERANDS, _AFTER_ACCUMULATOR = (0, 1), (1, 2)
 # The operands that are multiplied, for JAX's primitives and StableHLO's operations.
 _PRODUCTS = {
     **dict.fromkeys(
@@ -32,16 +31,25 @@ _PRODUCTS = {
         _TWO_OPERANDS,
     ),
     **dict.fromkeys(("wgmma", "wgmma_ref", "mma", "tcgen05_mma"), _AFTER_ACCUMULATOR),
-    "matmul_push_rhs": slice(1),
-    "matmul_acc_lhs": slice(1, 2),
-    "matmul_lhs_fifo": slice(1),
+    "matmul_push_rhs": (0,),
+    "matmul_acc_lhs": (1,),
+    "matmul_lhs_fifo": (0,),
+    # A sparse matrix comes as its values, and then one or two arrays of indices.
+    "bcoo_dot_general_sampled": _TWO_OPERANDS,
+    **dict.fromkeys(("bcoo_dot_general", "bcoo_spdot_general"), (0, 2)),
+    **dict.fromkeys(
+        ("bcsr_dot_general", "coo_matvec", "coo_matmat", "csr_matvec", "csr_matmat"),
+        (0, 3),
+    ),
 }
 _FUSED_ATTENTION = re.compile(r"dot_product_attention_\w*wrapper")
-_COMPILED_KERNEL = re.compile(r"tpu_custom_call|mosaic_gpu|triton|__cudnn|__op\$")
+_COMPILED_KERNEL = re.compile(
+    r"tpu_custom_call|mosaic_gpu|triton|__cudnn|__op\$|sparse_"
+)
 
 
 class Product(NamedTuple):
-    """A product, or a compiled kernel that may hold some and has no `operands`."""
+    """A product or, without `operands`, a kernel or call that may hold some."""
 
     name: str
     operands: tuple[Operand, ...] | None
@@ -68,13 +76,17 @@ def products_of(
             name = operation.name
             inner = collections.Counter[Product]()
             if name in _PRODUCTS or _FUSED_ATTENTION.fullmatch(name):
-                operands = operation.operands()[_PRODUCTS.get(name, _TWO_OPERANDS)]
-                name = name.rpartition(".")[2]
-                inner[Product(name, tuple(operands), None, frozenset())] = 1
-            elif _COMPILED_KERNEL.search(name):
+                given = operation.operands()
+                operands = tuple(given[i] for i in _PRODUCTS.get(name, _TWO_OPERANDS))
+                inner[Product(name.rpartition(".")[2], operands, None, frozenset())] = 1
+            elif (
+                _COMPILED_KERNEL.search(name)
+                or (callees := operation.callees()) is None
+            ):
                 inner[Product(name, None, None, frozenset())] = 1
-            for callee in operation.callees:
-                inner.update(within(callee))
+            else:
+                for callee in callees:
+                    inner.update(within(callee))
             if not inner:
                 continue
             origin = operation.origin()

@@ -2,14 +2,17 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
 from types import MemberDescriptorType
 
+import jax
 from jax.stages import Compiled, Lowered, Traced
 
 from faketools._jax.compiled import executables, fake_programs
+from faketools._jax.compiled.jit_arguments import is_jitted
 from faketools._jax.hooks.tiles import shows_tiles_to_cpu
 from faketools._jax.unknowns import Aspect, why_unknown
-from faketools._programs import hlo
+from faketools._programs import hlo, inner_call
 from faketools._util.text import brief
 
 Stage = Traced | Lowered | Compiled
@@ -58,21 +61,58 @@ def rewrapped(program: object, stage: Stage) -> object:
     return twin
 
 
-def compiled_of(caller: str, program: object) -> Compiled:
-    """Compiles a stage or its wrapper, unless the result would mislead.
+def takes_arguments(function: object) -> bool:
+    """Whether it is a jitted function or a wrapper of one, and no stage of it."""
+    return is_jitted(function) or (
+        inner_call.can_lower(function) and unwrapped(function) is None
+    )
+
+
+def stage_of(
+    caller: str,
+    program: object,
+    args: tuple[object, ...] = (),
+    kwargs: Mapping[str, object] | None = None,
+) -> Stage:
+    """Traces a jitted function on its arguments, or unwraps a stage.
 
     Raises:
-        TypeError: `program` is not a stage.
+        TypeError: `program` is neither, or is a stage and has arguments.
+    """
+    function, args, kwargs = inner_call.unbound(program, args, kwargs or {})
+    if takes_arguments(function) and (
+        call := inner_call.traced_by(function, args, kwargs)
+    ):
+        return call.stage
+    if (stage := unwrapped(program)) is None:
+        raise TypeError(
+            f"{caller}: program must be a Lowered or a Compiled, or a function from "
+            f"jax.jit with its arguments, got {brief(program)}."
+        )
+    if args or kwargs:
+        raise TypeError(
+            f"{caller}: a {type(stage).__name__} takes no arguments. Leave them out, "
+            "or pass the jitted function itself."
+        )
+    return stage
+
+
+def compiled_of(
+    caller: str,
+    program: object,
+    args: tuple[object, ...] = (),
+    kwargs: Mapping[str, object] | None = None,
+) -> Compiled:
+    """Compiles what `stage_of` finds, unless the result would mislead.
+
+    Raises:
+        TypeError: As `stage_of` does.
         ValueError: A fake has rewritten it, or it could abort the compiler.
     """
-    stage = unwrapped(program)
-    if stage is None:
-        raise TypeError(
-            f"{caller}: program must be a Lowered or a Compiled, as from "
-            f"jax.jit(f).lower(*args), got {brief(program)}."
-        )
+    stage = stage_of(caller, program, args, kwargs)
     if isinstance(stage, Traced):
-        stage = stage.lower()
+        with jax.disable_jit(False):
+            stage = stage.lower()
     if reason := why_unknown(stage, Aspect.COMPILED):
         raise ValueError(f"{caller}: this program cannot be checked: {reason}")
     if isinstance(stage, Lowered):

@@ -17,7 +17,7 @@ from faketools._util.sizes import parse_size
 from faketools._util.text import brief, bytes_text, listing, table
 
 _ADVICE = (
-    "Lower it with arguments that are sharded over several devices, which "
+    "Give it arguments that are sharded over several devices, which "
     "faketools.fake_devices(n) provides."
 )
 
@@ -32,7 +32,7 @@ _NONE = _Default()
 @assertion
 def assert_collectives(
     program: object,
-    *,
+    *args: object,
     all_reduce: int | range = _NONE,
     all_gather: int | range = _NONE,
     reduce_scatter: int | range = _NONE,
@@ -54,7 +54,8 @@ def assert_collectives(
     lowered for. Nothing is run.
 
     Args:
-        program: As for `collectives_of`, such as `step.lower(state, batch)`.
+        program: A jitted function, or anything else that `collectives_of` takes.
+        *args: The arguments of a call. Give keywords through `functools.partial`.
         all_reduce: How many of this kind there must be, as for the nine below.
         all_gather: A count.
         reduce_scatter: A count.
@@ -78,8 +79,9 @@ def assert_collectives(
     Example:
         >>> with faketools.fake_devices(2):
         ...     total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
-        ...     program = total.lower(np.ones((2, 8), "f"))
-        ...     faketools.assert_collectives(program, all_reduce=1, max_bytes={"i": 32})
+        ...     x = np.ones((2, 8), "f")
+        ...     faketools.assert_collectives(total, x, all_reduce=1)
+        ...     faketools.assert_collectives(total, x, max_bytes={"i": 32})
     """
     arguments = locals()
     counts = {kind: arguments[kind] for kind in communication.KINDS}
@@ -88,7 +90,9 @@ def assert_collectives(
     if limits and all(count is _NONE for count in counts.values()):
         allowed = {}
     try:
-        found, device_count, axes = collectives.read("assert_collectives", program)
+        found, device_count, axes = collectives.read(
+            "assert_collectives", program, args
+        )
     except (TypeError, ValueError, NotImplementedError) as error:
         raise Forwarded(error) from None
     seen = found.counts()

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Self
 
@@ -18,7 +17,7 @@ from faketools._jax.compiled.jit_arguments import dynamic_arguments, is_jitted
 from faketools._jax.hooks import tiles
 from faketools._programs import inner_call
 from faketools._programs.inner_call import InnerCall
-from faketools._programs.stages import unwrapped
+from faketools._programs.stages import takes_arguments, unwrapped
 from faketools._util.signatures import signature_of
 from faketools._util.text import brief, describe
 
@@ -49,12 +48,10 @@ class Call:
         cls, function: object, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> Self | None:
         """Sees through methods and partials. Returns None if there is no jit below."""
-        if isinstance(function, types.MethodType):
-            return cls.of(function.__func__, (function.__self__, *args), kwargs)
-        match [getattr(function, name, None) for name in ("func", "args", "keywords")]:
-            case [inner, tuple(bound), dict(keywords)]:  # Libraries have own partials.
-                return cls.of(inner, (*bound, *args), {**keywords, **kwargs})
-        if callable(function) and (_can_lower(function) or _is_executable(function)):
+        function, args, kwargs = inner_call.unbound(function, args, kwargs)
+        if callable(function) and (
+            takes_arguments(function) or _is_executable(function)
+        ):
             return cls(function, args, kwargs)
         return None
 
@@ -129,15 +126,10 @@ class Call:
         function, args, kwargs = self.function, self.args, self.kwargs
         if isinstance(function, Compiled):
             return InnerCall(function, args, kwargs, function)
-        with jax.disable_jit(False):
-            if is_jitted(function):
-                traced = function.trace(*args, **kwargs)
-                return InnerCall(function, args, kwargs, traced)
-            if self.is_compiled:
-                inner = inner_call.executed_by(lambda: function(*args, **kwargs))
-            else:
-                lower = getattr(function, "lower")  # noqa: B009
-                inner = inner_call.traced_by(lambda: lower(*args, **kwargs))
+        if self.is_compiled:
+            inner = inner_call.executed_by(lambda: function(*args, **kwargs))
+        else:
+            inner = inner_call.traced_by(function, args, kwargs)
         if inner is None:
             raise Misuse(f"{brief(function)} makes no call of jax.jit to be checked.")
         return inner
@@ -178,15 +170,6 @@ class Call:
         except (ValueError, TypeError):
             return []
         return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-
-
-def _can_lower(function: object) -> bool:
-    if is_jitted(function):
-        return True
-    # `functools.wraps` copies a jitted function's attributes, but not its behaviour.
-    lower = getattr(function, "lower", None)
-    copied = getattr(getattr(function, "__wrapped__", None), "lower", None)
-    return callable(lower) and lower is not copied and unwrapped(function) is None
 
 
 def _is_executable(function: object) -> bool:
@@ -235,3 +218,14 @@ class _Jitted:
 
         function.__name__ = self.__name__
         return jax.jit(function).lower(*map(arrays_of, args))
+
+
+def split_last(
+    name: str, keyword: object, args: tuple[object, ...]
+) -> tuple[object, tuple[object, ...]]:
+    """Separates a call's arguments from a parameter that follows them, or is named."""
+    if keyword is not None:
+        return keyword, args
+    if not args:
+        raise Misuse(f"{name} is missing. Give it after the arguments, as {name}=.")
+    return args[-1], args[:-1]

@@ -10,16 +10,18 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
+from faketools._asserts.compiled.jitted_call import ARRAYS, split_last
+from faketools._programs.inner_call import unbound
 from faketools._programs.products import Product, products_of
-from faketools._programs.stages import unwrapped
+from faketools._programs.stages import stage_of, takes_arguments, unwrapped
 from faketools._util.text import array_name, brief, dtype_name, listing, table
 
 
 @assertion
 def assert_matmul_dtype(
     program: object,
-    dtype: DTypeLike | Sequence[DTypeLike],
-    *,
+    *args: object,
+    dtype: DTypeLike | Sequence[DTypeLike] | None = None,
     allow: str | Iterable[str] = (),
     **options: Unpack[Options],
 ) -> None:
@@ -31,9 +33,11 @@ def assert_matmul_dtype(
     float32 operand. Nothing is compiled.
 
     Args:
-        program: `jax.jit(f).trace(*args)` or `.lower(*args)`, or the same from a
-            wrapper such as `nnx.jit`. Only a `Traced` shows inside Pallas kernels.
-        dtype: The type that both operands must have, or several to choose from.
+        program: A function from `jax.jit`, `jax.pmap` or a wrapper such as `nnx.jit`,
+            or its `Traced` or `Lowered`. A `Lowered` does not show inside kernels.
+        *args: The arguments of a call. Give keywords through `functools.partial`.
+        dtype: The type that both operands must have, or several to choose from. It
+            may also be given last, without its name.
         allow: Places where products may have any type, in the backward pass too. Each
             is the name of a `jax.named_scope`, a function, a class or a file, or is a
             line as a failure shows it: `"model.py:41"`.
@@ -41,24 +45,28 @@ def assert_matmul_dtype(
 
     Raises:
         AssertionError: A product has an operand of another type.
-        MisuseError: No product would be checked, or a kernel hides its products.
+        MisuseError: No product would be checked, or a kernel or an `ffi_call` may hide
+            some.
 
     Example:
         >>> w = jnp.ones((4, 4), jnp.bfloat16)
-        >>> faketools.assert_matmul_dtype(jax.jit(lambda w: w @ w).trace(w), "bfloat16")
+        >>> faketools.assert_matmul_dtype(jax.jit(lambda w: w @ w), w, dtype="bfloat16")
         >>> scaled = jax.jit(lambda w: (np.float32(2) * w) @ w)
-        >>> faketools.assert_matmul_dtype(scaled.trace(w), "bfloat16")
+        >>> faketools.assert_matmul_dtype(scaled, w, dtype="bfloat16")
         Traceback (most recent call last):
         AssertionError: assert_matmul_dtype: 1 of 1 products have operands ...
     """
+    given, args = split_last("dtype", dtype, args)
+    wanted, places = _dtypes(given), _places(allow)
     stage = unwrapped(program)
+    if takes_arguments(unbound(program, (), {})[0]) or (stage and args):
+        stage = stage_of("assert_matmul_dtype", program, args)
     if not isinstance(stage, jax.stages.Traced | jax.stages.Lowered):
         hint = " A compiler may have changed its types." if stage else ""
         raise Misuse(
-            "program must be a Traced or a Lowered, as from jax.jit(f).trace(*args), "
-            f"got {brief(program)}.{hint}"
+            "program must be a Traced or a Lowered, or a function from jax.jit with "
+            f"its arguments, got {brief(program)}.{hint}"
         )
-    wanted, places = _dtypes(dtype), _places(allow)
     found = products_of(stage, places)
     checked = {product: n for product, n in found.items() if not product.inside}
     if not checked:
@@ -84,17 +92,21 @@ def assert_matmul_dtype(
         )
     if hidden := {p: count for p, count in checked.items() if p.operands is None}:
         raise Misuse(
-            "the products inside these kernels cannot be seen",
+            "the products inside these kernels and calls cannot be seen",
             *_table(hidden),
-            "Pass jax.jit(f).trace(*args) instead, or name the kernels in allow=.",
+            "Name them in allow=. For a Pallas kernel, pass the jitted function and "
+            "its arguments in place of a Lowered.",
         )
 
 
-def _dtypes(dtype: DTypeLike | Sequence[DTypeLike]) -> list[str]:
+def _dtypes(dtype: object) -> list[str]:
     given = list(dtype) if isinstance(dtype, list | tuple) else [dtype]
     try:
-        # NumPy would take None and `float` for float64, which is rarely meant.
-        if given and not any(each is None or each is float for each in given):
+        # NumPy would take None and `float` for float64, which is rarely meant, and
+        # an array, which is the last argument if dtype was forgotten, for its type.
+        if given and not any(
+            x is None or x is float or isinstance(x, ARRAYS) for x in given
+        ):
             return [np.dtype(cast(DTypeLike, each)).name for each in given]
     except TypeError:
         pass

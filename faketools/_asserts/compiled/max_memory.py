@@ -2,8 +2,6 @@
 
 from typing import Unpack
 
-from jax.stages import Compiled, Lowered
-
 from faketools._asserts.common.assertion import (
     Failure,
     Forwarded,
@@ -11,6 +9,7 @@ from faketools._asserts.common.assertion import (
     Options,
     assertion,
 )
+from faketools._asserts.compiled.jitted_call import split_last
 from faketools._errors import PodMemoryError
 from faketools._jax.compiled.buffers import executable_of
 from faketools._programs import memory
@@ -21,7 +20,10 @@ from faketools._util.text import bytes_text
 
 @assertion
 def assert_max_memory(
-    program: Lowered | Compiled, limit: float | str, **options: Unpack[Options]
+    program: object,
+    *args: object,
+    limit: float | str | None = None,
+    **options: Unpack[Options],
 ) -> None:
     """Checks that one call of a program needs at most `limit` bytes on each device.
 
@@ -31,32 +33,35 @@ def assert_max_memory(
     `fake_pod` for an accelerator's figure.
 
     Args:
-        program: `jax.jit(f).lower(*args)`, which gets compiled but not run, or the
-            result of its `compile()`. It may be for any backend.
-        limit: A number of bytes, or text with a unit: `"16GiB"`, `"1.5 GB"`.
+        program: A jitted function, or anything else that `collectives_of` takes. It
+            gets compiled but not run, and may be for any backend.
+        *args: The arguments of a call. Give keywords through `functools.partial`.
+        limit: A number of bytes, or text with a unit: `"16GiB"`, `"1.5 GB"`. It may
+            also be given last, without its name.
         **options: The options that all assertions take.
 
     Raises:
         AssertionError: It needs more. The message says for what, and names cures.
         MisuseError: `limit` is not a size.
         PodMemoryError: It is within `limit`, but too large for the `fake_pod`.
-        TypeError: `program` is not a `Lowered` or a `Compiled`.
+        TypeError: `program` is none of those.
         ValueError: It was lowered under a fake that runs many devices' work on one.
 
     Example:
         >>> double = jax.jit(lambda x: 2 * x)
-        >>> program = double.lower(jax.ShapeDtypeStruct((1024, 1024), jnp.float32))
-        >>> faketools.assert_max_memory(program, "8MiB")
-        >>> faketools.assert_max_memory(program, "5MiB")
+        >>> x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+        >>> faketools.assert_max_memory(double, x, limit="8MiB")
+        >>> faketools.assert_max_memory(double, x, limit="5MiB")
         Traceback (most recent call last):
         AssertionError: assert_max_memory: ... needs 8.0 MiB on each device, ...
     """
+    size, args = split_last("limit", limit, args)
     try:
-        allowed = parse_size(limit)
+        allowed = parse_size(size)
     except ValueError as error:
         raise Misuse(f"limit: {error}") from None
     try:
-        executable = executable_of(compiled_of("assert_max_memory", program))
+        executable = executable_of(compiled_of("assert_max_memory", program, args))
     except PodMemoryError as error:
         if (error.needed_bytes or error.capacity_bytes + 1) <= allowed:
             raise

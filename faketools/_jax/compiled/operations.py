@@ -1,19 +1,24 @@
 """Lists the operations of a traced or a lowered program, in one form for both."""
 
+import functools
 import re
+import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 
-from faketools._jax import jaxprs
+from faketools._jax import jaxprs, meshes
+from faketools._jax.extend import source_info_util
 from faketools._jax.names import private
-from faketools._jax.types import Equation
+from faketools._jax.types import Equation, Jaxpr, Primitive
 
 _STRING = r'"((?:[^"\\]|\\.)*)"'
 _FRAME_OR_NAME = re.compile(rf"{_STRING}\({_STRING}:(\d+)|{_STRING}")
+_FFI_CALL = re.compile(r'loc\((?:"ffi_call:"\()?"(?:[^"]*/)?ffi_call"')
 _TENSOR = re.compile(r"tensor<((?:[\d?]+x)*)(complex<\w+>|\w+)")
 _DTYPES = {"i1": "bool", "complex<f32>": "complex64", "complex<f64>": "complex128"}
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
@@ -39,13 +44,14 @@ class Origin(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """`operands` and `origin` are functions, since they are rarely needed."""
+    """All but the name are functions, since they are not always needed."""
 
     name: str
     """A JAX primitive, a StableHLO operation or the target of a custom call."""
     operands: Callable[[], list[Operand]]
     origin: Callable[[], Origin]
-    callees: Sequence["Function"]
+    callees: Callable[[], Sequence["Function"] | None]
+    """None if what it runs cannot be seen."""
 
 
 class Function(NamedTuple):
@@ -56,10 +62,14 @@ class Function(NamedTuple):
 
 def main_function(stage: jax.stages.Traced | jax.stages.Lowered) -> Function:
     if isinstance(stage, jax.stages.Traced):
-        jaxpr = stage.jaxpr.jaxpr  # As in a lowering, unused operations are dropped.
-        without_unused = private.dce_jaxpr
-        return _traced_function(without_unused(jaxpr, [True] * len(jaxpr.outvars))[0])
-    return _Module(stage).function("main")
+        return _traced_function(_without_unused(stage.jaxpr))
+    return _Module(stage.compiler_ir("stablehlo")).function("main")
+
+
+def _without_unused(jaxpr: Jaxpr) -> Jaxpr:
+    """As in a lowering, unused operations are dropped."""
+    used = [True] * len(jaxpr.out_avals)
+    return jaxprs.closed(private.dce_jaxpr(jaxpr.jaxpr, used)[0])
 
 
 def equations_being_lowered(error: BaseException) -> list[Equation]:
@@ -75,17 +85,69 @@ def stack_of_failed_lowering(error: BaseException) -> list[Frame]:
     return [frame for each in equations for frame in _traced_origin(each).stack]
 
 
-def _traced_function(jaxpr: object) -> Function:
+def _traced_function(jaxpr: Jaxpr) -> Function:
     def operation(equation: Equation) -> Operation:
         return Operation(
             equation.primitive.name,
             lambda: _traced_operands(equation),
             lambda: _traced_origin(equation),
-            list(map(_traced_function, jaxprs.inner_jaxprs(equation.params))),
+            lambda: _traced_callees(equation),
         )
 
-    equations = getattr(jaxpr, "eqns")  # noqa: B009
-    return Function(id(equations), lambda: map(operation, equations))
+    return Function(_Identity(jaxpr.eqns), lambda: map(operation, jaxpr.eqns))
+
+
+class _Identity:
+    """Compares by `is`, and keeps its object alive so that no other gets that id."""
+
+    def __init__(self, held: object) -> None:
+        self._held = held
+
+    def __hash__(self) -> int:
+        return id(self._held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._held is self._held
+
+
+def _traced_callees(equation: Equation) -> list[Function] | None:
+    name, params = equation.primitive.name, equation.params
+    if name == "fake_pmap":
+        return [_traced_function(params["program"].jaxpr)]
+    if name == "call_exported":
+        with mlir.make_ir_context():
+            module = private.ir.Module.parse(params["exported"].mlir_module())
+        return [_Module(module).function("main")]
+    if name == "ffi_call":
+        return None
+    inner = jaxprs.inner_jaxprs(params)
+    if inner or ("_prim" not in params and _is_jaxs_own(equation.primitive)):
+        return list(map(_traced_function, inner))
+    # What a library's primitive or a high-level one does shows only when it is lowered.
+
+    @jax.jit
+    def alone(*operands: jax.Array) -> list[jax.Array]:
+        with source_info_util.user_context(equation.source_info.traceback):
+            return jaxprs.bind(equation.primitive, params, *operands)
+
+    try:
+        types = [meshes.of_array(v.aval) for v in equation.invars]
+        operands = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types)
+        with jax.disable_jit(False), meshes.no_mesh():
+            return [main_function(alone.lower(*operands))]
+    except Exception:  # It needs a mesh, or another platform. The caller refuses it.
+        return None
+
+
+@functools.cache
+def _is_jaxs_own(primitive: Primitive) -> bool:
+    """JAX keeps each of its primitives in a module, but loads some of those late."""
+    return primitive in jaxprs.primitives_of_jax() or any(
+        value is primitive
+        for name, module in list(sys.modules.items())
+        if name.startswith("jax.")
+        for value in list(getattr(module, "__dict__", {}).values())
+    )
 
 
 def _traced_operands(equation: Equation) -> list[Operand]:
@@ -112,8 +174,8 @@ def _traced_origin(equation: Equation) -> Origin:
 class _Module:
     """jaxlib has no types for the MLIR objects that this reads."""
 
-    def __init__(self, lowered: jax.stages.Lowered) -> None:
-        self._module = cast(Any, lowered.compiler_ir("stablehlo"))
+    def __init__(self, module: Any) -> None:
+        self._module = module
         self._functions = {
             each.attributes["sym_name"].value: each
             for each in self._module.body.operations
@@ -121,7 +183,7 @@ class _Module:
         }
 
     def function(self, name: str) -> Function:
-        return Function(name, lambda: self._inside(self._functions[name]))
+        return Function((self, name), lambda: self._inside(self._functions[name]))
 
     def _inside(self, parent: Any) -> Iterator[Operation]:
         for region in parent.regions:
@@ -131,9 +193,10 @@ class _Module:
                     yield from self._inside(each.operation)
 
     def _operation(self, op: Any) -> Operation:
-        name, callees = op.name, []
+        name, callees, is_hidden = op.name, [], False
         if name == "stablehlo.custom_call":
             name = op.attributes["call_target_name"].value
+            is_hidden = bool(_FFI_CALL.match(str(op.location)))
             if "called_computations" in op.attributes:
                 callees = list(op.attributes["called_computations"])
         elif name == "func.call":
@@ -144,7 +207,7 @@ class _Module:
             name,
             lambda: [_lowered_operand(str(value.type)) for value in op.operands],
             lambda: _lowered_origin(str(op.location)),
-            [self.function(callee.value) for callee in callees],
+            lambda: None if is_hidden else [self.function(c.value) for c in callees],
         )
 
 

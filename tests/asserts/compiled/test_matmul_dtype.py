@@ -1,9 +1,11 @@
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from jax.experimental import pallas as pl
+from jax.experimental import pallas as pl, sparse
+from jax.interpreters import mlir
 
 import faketools as ft
 
@@ -153,3 +155,55 @@ def test_calls_that_cannot_check_are_refused():
     ]:
         with pytest.raises(ft.MisuseError, match=why):
             ft.assert_matmul_dtype(program, dtype, allow=allow)
+
+
+def through_own_primitive(x):
+    product_p = jax.extend.core.Primitive("own_product")
+    product_p.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(product_p, mlir.lower_fun(lambda x: x @ x, False))
+    return product_p.bind(x)
+
+
+def through_export(x):
+    square = jax.jit(lambda y: y @ y)
+    return jax.export.export(square)(jax.ShapeDtypeStruct(x.shape, x.dtype)).call(x)
+
+
+def sparse_product(kind, operand=lambda x: x):
+    def product(x):
+        with jax.ensure_compile_time_eval():
+            matrix = getattr(sparse, kind).fromdense(np.eye(8, dtype=x.dtype))
+        return matrix @ operand(x)
+
+    return product
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda x: jax.pmap(lambda y: y @ y)(jnp.stack([x, x])),
+        through_export,
+        through_own_primitive,
+        sparse_product("BCOO"),
+        sparse_product("BCSR"),
+        sparse_product("CSR", lambda x: x[0]),
+    ],
+    ids=["pmap", "export", "primitive", "BCOO", "BCSR", "CSR"],
+)
+def test_products_that_are_no_equation_of_the_jaxpr(inner, failure):
+    step = jax.jit(lambda w, dtype: inner((w @ w).astype(dtype)), static_argnums=1)
+    with ft.fake_pmap():
+        ft.assert_matmul_dtype(step, W, "bfloat16", dtype="bfloat16")
+        text = failure(ft.assert_matmul_dtype, step, W, "float32", dtype="bfloat16")
+    assert "1 of 2 products" in text and "test_matmul_dtype.py" in text
+
+
+def test_a_foreign_call_may_hide_products(staged):
+    def step(w):
+        with jax.named_scope("foreign"):
+            y = jax.ffi.ffi_call("unknown", jax.ShapeDtypeStruct(w.shape, w.dtype))(w)
+        return y @ y
+
+    with pytest.raises(ft.MisuseError, match="cannot be seen"):
+        ft.assert_matmul_dtype(staged(step), jnp.bfloat16)
+    ft.assert_matmul_dtype(staged(step), jnp.bfloat16, allow="foreign")
