@@ -23,6 +23,7 @@ from faketools._replicas.stacked import blocks, control_flow
 from faketools._replicas.stacked.exchange import Exchange
 from faketools._replicas.stacked.messages import Messages
 from faketools._replicas.stacked.replicas import Replicas
+from faketools._replicas.stacked.rewrites import rewritten
 from faketools._replicas.stacked.shared_calls import SharedCalls
 from faketools._replicas.stacked.sums import Products
 from faketools._replicas.stacked.values import (
@@ -88,7 +89,7 @@ class Interpreter(Replicas):
                 return _constant(atom.val)
             return known[atom]
 
-        for index, equation in enumerate(jaxpr.eqns):
+        for index, equation in enumerate(map(rewritten, jaxpr.eqns)):
             name, operands = equation.primitive.name, list(map(read, equation.invars))
             with jaxprs.context_of(equation), meshes.no_mesh():
                 if name in primitives.CALLS:
