@@ -9,7 +9,7 @@ from faketools._jax.compiled.types import CompileOptions
 from faketools._jax.hooks.lowering import Rules
 from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
-from faketools._mesh import kernels
+from faketools._mesh.kernels import rules as kernels
 
 # For each branch, the platforms that take it. None is for all others.
 _Platforms = tuple[tuple[str, ...] | None, ...]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from faketools._hardware import description, devices, names
 from faketools._mesh.fold import fold
+from faketools._mesh.kernels import rules as kernels
 from faketools._mesh.runtime import PATCHES
 from faketools._precision.rounding import rounding_on_stand_ins
 from faketools._util.arguments import MAX_MESH_DEVICES, checked_count
@@ -64,6 +65,7 @@ def fake_mesh(n: int | str, *, slices: int = 1) -> PlainFake:
 def mesh_of(hardware: description.Hardware) -> Iterator[None]:
     with (
         PATCHES.on(fold),
+        kernels.running_on(hardware),
         devices.as_jaxs_devices(devices.client_for(hardware)),
         rounding_on_stand_ins(hardware.chip.platform),
     ):

@@ -1,24 +1,8 @@
-"""Computes an accelerator's kernels on the CPU, in JAX's own interpreters."""
+"""Computes an accelerator's kernels on the CPU, in JAX's own interpreters.
 
-import sys
-
-from faketools._jax.hooks.lowering import Rules
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
-from faketools._jax.types import LoweringRuleContext
-
-_PALLAS_CALL_P = Name("pallas.pallas_call:pallas_call_p", "To interpret kernels")
-
-
-def lowering_rules(platform: str) -> Rules:
-    """Returns the CPU's rules for the kernels of `platform`."""
-    if "jax.experimental.pallas" not in sys.modules:  # It is slow to import.
-        return ()
-    return ((_PALLAS_CALL_P.value, _interpreted),)
-
-
-def _interpreted(
-    context: LoweringRuleContext, *operands: object, interpret: object, **params: object
-) -> object:
-    rule = private.lowering_rules[_PALLAS_CALL_P.value].rule
-    return rule(context, *operands, interpret=interpret or True, **params)
+The program has already been lowered for the accelerator, so a kernel that gets here is
+one that JAX accepts. Pallas has two kinds of interpreter. The plain one turns a kernel
+into a loop of ordinary operations, which is fast (`plain.py`). The simulators model
+memories, copies and semaphores, and need all devices to run at once, so they run beside
+the folded program, on real CPU devices (`simulated.py`, `waits.py`).
+"""

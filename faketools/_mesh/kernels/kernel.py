@@ -1,0 +1,104 @@
+"""A `pallas_call`, and what its body needs of an interpreter."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from faketools._jax import jaxprs, meshes
+from faketools._jax.hooks.patch import wrapped
+from faketools._jax.lookup import Name
+from faketools._jax.types import Aval, Equation, Jaxpr
+
+_LOWER_PALLAS_CALL = Name("pallas.pallas_call:_pallas_call_lowering", "Gets a kernel")
+_MPMD_MAP_AS_PALLAS_CALL = Name(
+    "pallas.mpmd:_mpmd_map_fallback_lowering", "Restates pl.kernel as a pallas_call"
+)
+_WRITE_EFFECT = Name("state.types:WriteEffect", "Says which references are written")
+
+# These are what `pl.pallas_call` binds, and `pl.kernel` and `pl.core_map`.
+PRIMITIVES = ("pallas_call", "mpmd_map")
+_SYNCHRONISING = ("dma_", "semaphore_", "get_barrier_semaphore", "emit_pipeline")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """Holds the parameters of a `pallas_call`, with `interpret` apart."""
+
+    params: Mapping[str, Any]
+    interpret: object
+
+    @staticmethod
+    def of(params: Mapping[str, Any], operands: Sequence[Aval]) -> "Kernel":
+        """Takes the parameters of either of `PRIMITIVES`."""
+        if "meshes" in params:
+            # Only a lowering rule restates it. Of its context, that reads the types.
+            context = types.SimpleNamespace(avals_in=operands)
+            with wrapped(_LOWER_PALLAS_CALL, lambda *_, **restated: restated):
+                params = _MPMD_MAP_AS_PALLAS_CALL.value(context, *operands, **params)
+        params = dict(params)
+        interpret = params.pop("interpret")
+        return Kernel(params, interpret)
+
+    def __str__(self) -> str:
+        return f"the kernel {self.body.debug_info.func_src_info}"
+
+    @property
+    def body(self) -> Jaxpr:
+        body: Jaxpr = self.params["jaxpr"]
+        return body
+
+    @property
+    def mapping(self) -> Any:
+        """Pallas's `GridMapping`: the grid, and each operand's blocks."""
+        return self.params["grid_mapping"]
+
+    @functools.cached_property
+    def equations(self) -> list[Equation]:
+        """Those of the body and of the index maps, at every depth."""
+        maps = [block.index_map_jaxpr for block in self.mapping.block_mappings]
+        return [e for jaxpr in (self.body, *maps) for e in jaxprs.equations(jaxpr)]
+
+    def uses(self, *prefixes: str) -> bool:
+        return any(e.primitive.name.startswith(prefixes) for e in self.equations)
+
+    @property
+    def synchronises(self) -> bool:
+        return self.uses(*_SYNCHRONISING)
+
+    @property
+    def asked_axes(self) -> set[Hashable]:
+        """The axes, of the mesh or of the grid, on which it asks for its position."""
+        asking = [e for e in self.equations if e.primitive.name == "axis_index"]
+        return {e.params["axis_name"] for e in asking}
+
+    @property
+    def talks(self) -> bool:
+        """Whether it copies to another device, or signals one."""
+        return any(map(_names_a_device, self.equations))
+
+    @property
+    def devices(self) -> int:
+        """How many the map around it has."""
+        shardings = (meshes.sharding_in_type(v.aval) for v in self.body.invars)
+        return max((each.mesh.size for each in shardings if each), default=1)
+
+    @property
+    def writes_prefetched_scalars(self) -> bool:
+        scalars = self.body.invars[: self.mapping.num_index_operands]
+        return any(
+            isinstance(effect, _WRITE_EFFECT.value) and effect.input in scalars
+            for effect in self.body.effects
+        )
+
+
+def _names_a_device(equation: Equation) -> bool:
+    operands, params = range(len(equation.invars)), equation.params
+    if equation.primitive.name == "dma_start":
+        return jax.tree.unflatten(params["tree"], operands)[-1] is not None
+    if equation.primitive.name == "semaphore_signal":
+        return jax.tree.unflatten(params["args_tree"], operands)[-2] is not None
+    return False

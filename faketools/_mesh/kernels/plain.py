@@ -1,0 +1,256 @@
+"""Runs a kernel in Pallas's plain interpreter, and mends what that would hide.
+
+It slices with `lax.dynamic_slice`, which moves an index that is out of bounds to the
+nearest valid one, and it keeps outputs in ordinary arrays. So a kernel that misuses
+memory would give plausible values. Here such a read gives NaN, and such a write raises.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+from jax.typing import ArrayLike, DTypeLike
+
+from faketools._jax import jaxprs
+from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
+from faketools._jax.lookup import Name
+from faketools._jax.types import LoweringRuleContext
+from faketools._mesh.kernels.kernel import Kernel
+
+_PLAIN_INTERPRETER = Name(
+    "pallas.hlo_interpreter:pallas_call_hlo_interpret", "Runs a kernel as a loop"
+)
+_BLOCK_START = Name(
+    "pallas.core:BlockMapping.compute_start_indices_interpret", "Checks a block's place"
+)
+_READ_BLOCK = Name("pallas.hlo_interpreter:_dynamic_slice", "Clears an output's block")
+_UNWRITTEN = Name("pallas.primitives:uninitialized_value", "Makes it implausible")
+_READ_REF = Name("state.discharge:_index_array", "Checks the bounds of a read")
+_WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
+_DISCHARGE_RULES = Name("state.discharge:_discharge_rules", "Checks a masked load")
+_INDEXER = Name("state.indexing:NDIndexer", "The indices into a reference")
+_SLICE = Name("state.indexing:Slice", "The type of pl.ds")
+
+
+def lower(
+    kernel: Kernel, platform: str, context: LoweringRuleContext, *operands: object
+) -> object:
+    grid: list[ArrayLike] = []
+
+    def run(*args: jax.Array) -> Sequence[jax.Array]:
+        sizes = iter(args)  # Those that are not static come first.
+        grid[:] = [
+            n if isinstance(n, int) else next(sizes) for n in kernel.mapping.grid
+        ]
+        results: list[jax.Array] = _PLAIN_INTERPRETER.value(*args, **kernel.params)
+        return results
+
+    with contextlib.ExitStack() as stack:
+        for place, wrapper in (
+            (_BLOCK_START, functools.partial(_block_start, kernel, platform, grid)),
+            (_READ_BLOCK, _read_block),
+            (_UNWRITTEN, functools.partial(_unwritten, kernel)),
+            (_READ_REF, _read),
+            (_WRITE_REF, _write),
+        ):
+            stack.enter_context(wrapped(place, in_this_thread(wrapper)))
+        for primitive in {equation.primitive for equation in kernel.equations}:
+            if rule := _TRITON_RULES.get(primitive.name):
+                change = functools.partial(around, in_this_thread(rule))
+                table = _DISCHARGE_RULES.value
+                stack.enter_context(item_changed(table, primitive, change))
+        return mlir.lower_fun(run)(context, *operands)
+
+
+def in_this_thread(wrapper: Wrapper) -> Wrapper:
+    """Leaves alone what other threads trace meanwhile."""
+    thread = threading.get_ident()
+
+    def call(original: Wrapper, *args: object, **kwargs: object) -> object:
+        if threading.get_ident() == thread:
+            return wrapper(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _garbage(dtype: DTypeLike) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        return jnp.array(limits.min or limits.max, dtype)
+    return jnp.array(np.nan, dtype)
+
+
+def _unwritten(
+    kernel: Kernel, original: Wrapper, shape: Sequence[int], dtype: DTypeLike
+) -> object:
+    """JAX gives zero for unsigned types, and for int16, which is also a semaphore's."""
+    is_semaphore = kernel.synchronises and dtype == jnp.int16
+    if jnp.issubdtype(dtype, jnp.integer) and not is_semaphore:
+        return jnp.full(shape, _garbage(dtype))
+    return original(shape, dtype)
+
+
+def _raise_unless(ok: ArrayLike, text: Callable[..., str], *values: ArrayLike) -> None:
+    def fail(*known: jax.Array) -> None:
+        raise IndexError(text(*map(int, known)))
+
+    lax.cond(ok, lambda: None, lambda: jax.debug.callback(fail, *values))
+
+
+class _Start(tuple[jax.Array, ...]):
+    """Where a block starts, and whether its buffer holds nothing yet."""
+
+    is_new: jax.Array | None = None
+
+
+def _block_start(
+    kernel: Kernel,
+    platform: str,
+    grid: Sequence[jax.Array],
+    original: Callable[..., Sequence[jax.Array]],
+    block: Any,
+    step: Sequence[jax.Array],
+    *scalars: jax.Array,
+) -> _Start:
+    start = _Start(original(block, step, *scalars))
+    if block.has_trivial_window():
+        return start
+    shape, inside = block.array_aval.shape, []
+    for first, dim, length in zip(start, block.block_shape, shape, strict=True):
+        size = getattr(dim, "block_size", 1)
+        length += sum(getattr(dim, "padding", ()))
+        # The last block may overhang, and the interpreter pads the array for that.
+        inside.append((first >= 0) & (first + size <= -(-length // size) * size))
+    name, origin, count = str(kernel), block.origin, len(step)
+    _raise_unless(
+        functools.reduce(jnp.logical_and, inside),
+        lambda *at: (
+            f"In step {at[:count]} of {name}, the block of {origin} starts at "
+            f"{at[count:]}, which is out of bounds for its shape {shape}. Check its "
+            "index map and the grid."
+        ),
+        *step,
+        *start,
+    )
+    outputs = kernel.mapping.block_mappings_output
+    if platform == "tpu" and any(block is each for each in outputs):
+        # A TPU never reads an output back, not even one that is aliased to an input.
+        previous, is_first = _step_before(step, grid)
+        moved = map(jnp.not_equal, start, original(block, previous, *scalars))
+        start.is_new = functools.reduce(jnp.logical_or, moved, is_first)
+    return start
+
+
+def _step_before(
+    step: Sequence[jax.Array], grid: Sequence[jax.Array]
+) -> tuple[list[jax.Array], jax.Array]:
+    """Also says whether there is none."""
+    previous, borrows = list[jax.Array](), jnp.array(True)
+    for index, size in zip(step[::-1], grid[::-1], strict=True):
+        previous.insert(0, jnp.where(borrows, (index - 1) % size, index))
+        borrows &= index == 0
+    return previous, borrows
+
+
+def _read_block(
+    original: Callable[..., jax.Array], start: _Start, *args: object
+) -> jax.Array:
+    block = original(start, *args)
+    if start.is_new is None:
+        return block
+    return jnp.where(start.is_new, _garbage(block.dtype), block)
+
+
+def unchecked_indices(indexer: Any) -> Iterator[tuple[int, jax.Array, int]]:
+    """Yields the dimension, start and extent of each index that tracing left open."""
+    for dim, index in enumerate(indexer.indices):
+        start, extent = index, 1
+        if isinstance(index, _SLICE.value):
+            start, extent = index.start, (index.size - 1) * index.stride + 1
+        if not (isinstance(start, int) and 0 <= start <= indexer.shape[dim] - extent):
+            yield dim, jnp.asarray(start, jnp.int32), extent
+
+
+def _read(
+    original: Callable[..., jax.Array], array: jax.Array, indexer: Any
+) -> jax.Array:
+    """Reading too far is no error if the value is unused, as in paged attention."""
+    indices, margins = list(indexer.indices), [(0, 0, 0)] * len(indexer.indices)
+    for dim, start, extent in unchecked_indices(indexer):
+        margins[dim] = (extent, extent, 0)
+        start = lax.clamp(np.int32(-extent), start, np.int32(array.shape[dim])) + extent
+        is_slice = isinstance(indices[dim], _SLICE.value)
+        indices[dim] = (
+            dataclasses.replace(indices[dim], start=start) if is_slice else start
+        )
+    if not any(map(any, margins)) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
+        return original(array, indexer)
+    padded = lax.pad(array, _garbage(array.dtype), margins)
+    moved = dataclasses.replace(indexer, indices=tuple(indices), shape=padded.shape)
+    return original(padded, moved)
+
+
+def _with_arrays(original: Callable[..., Any], *args: object, **params: object) -> Any:
+    """JAX's rule fails on an index that is a Python number."""
+    return original(*(np.int32(x) if _is_int(x) else x for x in args), **params)
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, int) and jax.typeof(value).dtype == np.int32
+
+
+def _masked_load(
+    original: Callable[..., tuple[object, jax.Array]], *args: object, **params: Any
+) -> tuple[object, jax.Array]:
+    """JAX pads for a slice that reaches too far, but not for an array of indices."""
+    updates, value = _with_arrays(original, *args, **params)
+    tree = params["args_tree"]
+    _, transforms, mask, _ = tree.unflatten(args[-tree.num_leaves :])
+    indices = getattr(transforms[-1], "indices", ()) if transforms else ()
+    if indices and not any(isinstance(i, _SLICE.value) for i in indices):
+        for dim, index, _ in unchecked_indices(transforms[-1]):
+            outside = (index < 0) | (index >= transforms[-1].shape[dim])
+            outside &= True if mask is None else mask
+            value = jnp.where(outside, _garbage(value.dtype), value)
+    return updates, value
+
+
+_TRITON_RULES: dict[str, Wrapper] = {
+    "atomic_rmw": _with_arrays,
+    "masked_load": _masked_load,
+    "masked_swap": _with_arrays,
+}
+
+
+def _write(
+    original: Wrapper, array: jax.Array, transforms: Sequence[Any], value: jax.Array
+) -> object:
+    line = jaxprs.source_line()
+    for indexer in transforms:
+        if not isinstance(indexer, _INDEXER.value):
+            continue
+        for dim, start, extent in unchecked_indices(indexer):
+            low, high = start.min(), start.max() + extent
+            _raise_unless(
+                (low >= 0) & (high <= indexer.shape[dim]),
+                functools.partial(_write_text, line, dim, indexer.shape),
+                low,
+                high,
+            )
+    return original(array, transforms, value)
+
+
+def _write_text(line: str, dim: int, shape: Sequence[int], low: int, high: int) -> str:
+    return (
+        f"A kernel writes out of bounds at {line}: to {low}:{high} in dimension {dim} "
+        f"of a reference of shape {shape}."
+    )

@@ -1,0 +1,179 @@
+"""Chooses the interpreter for each kernel."""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+
+from faketools._hardware import gpu_libraries
+from faketools._hardware.description import Hardware
+from faketools._jax import meshes
+from faketools._jax.extend import core, source_info_util
+from faketools._jax.hooks.lowering import Rules
+from faketools._jax.lookup import Name
+from faketools._jax.names import private
+from faketools._jax.types import Aval, Equation, LoweringRuleContext
+from faketools._mesh.kernels import cudnn, plain, simulated
+from faketools._mesh.kernels.kernel import PRIMITIVES, Kernel
+from faketools._replicas.stacked.rewrites import REWRITES
+
+_PALLAS_CALL_P = Name("pallas.pallas_call:pallas_call_p", "To interpret kernels")
+_MPMD_MAP_P = Name("pallas.mpmd:mpmd_map_p", "The same for pl.kernel and pl.core_map")
+
+_Axes = tuple[tuple[Hashable, int], ...]
+
+# A kernel for all the devices on some axes. Each array has a row for each of them.
+_together_p = core.Primitive("kernel_on_all_devices")
+_together_p.multiple_results = True
+_together_p.def_abstract_eval(lambda *_, results, **__: results)
+
+
+def _placeholder(
+    context: LoweringRuleContext, *operands: object, **_: object
+) -> object:
+    """lockstep and fake_pmap stack replicas before the accelerator's lowering, too."""
+    to_type = functools.partial(private.aval_to_ir_type, context.module_context)
+    types = [to_type(aval) for aval in context.avals_out]
+    name = _together_p.name
+    return private.custom_call(name, result_types=types, operands=operands).results
+
+
+mlir.register_lowering(_together_p, _placeholder)
+
+
+def lowering_rules(platform: str) -> Rules:
+    """Returns the CPU's rules for the kernels of `platform`."""
+    rules: Rules = ((_together_p, _lower_together),)
+    if "jax.experimental.pallas" in sys.modules:  # It is slow to import.
+        lower = functools.partial(_lower, platform)
+        rules += (_PALLAS_CALL_P.value, lower), (_MPMD_MAP_P.value, lower)
+    if platform == "cuda":
+        rules += tuple((p, mlir.lower_fun(f)) for p, f in cudnn.functions().items())
+    return rules
+
+
+@contextlib.contextmanager
+def running_on(hardware: Hardware) -> Iterator[None]:
+    """Sets up what the kernels of `hardware` need besides `lowering_rules`."""
+    with contextlib.ExitStack() as stack:
+        if hardware.chip.platform != "cpu":
+            stack.enter_context(REWRITES.on(_with_other_devices))
+        if hardware.chip.platform == "gpu":
+            stack.enter_context(gpu_libraries.as_if_installed())
+            stack.enter_context(cudnn.compiled_when_eager())
+            stack.enter_context(REWRITES.on(_without_cudnn))
+        yield
+
+
+@contextlib.contextmanager
+def _saying_why_not(kernel: Kernel) -> Iterator[None]:
+    try:
+        if kernel.uses("prng_random_bits"):  # The simulator would give zeros.
+            raise NotImplementedError("only a TPU knows the bits of its own generator")
+        if len(getattr(kernel.params["mesh"], "shape", ())) > 1 and hasattr(
+            kernel.params["mesh"], "subcore_axis_name"
+        ):
+            raise NotImplementedError("JAX has no interpreter for a SparseCore")
+        yield
+    except Exception as error:
+        raise NotImplementedError(
+            f"fake_mesh cannot run {kernel}, though JAX accepts it: "
+            f"{str(error) or repr(error)}. Test its values on the accelerator. "
+            "fake_pod and assert_lowers_for check it without running it."
+        ) from error
+
+
+def _lower(
+    platform: str, context: LoweringRuleContext, *operands: object, **params: Any
+) -> object:
+    if params["interpret"]:  # The accelerator would interpret it too.
+        rule = private.lowering_rules[context.primitive].rule
+        return rule(context, *operands, **params)
+    kernel = Kernel.of(params, context.avals_in)
+    with _saying_why_not(kernel):
+        if kernel.talks and kernel.devices > 1:
+            raise NotImplementedError(
+                "it copies to devices that are not running with it"
+            )
+        if _needs_simulator(kernel, platform):
+            return simulated.lower(kernel, {}, context, *operands)
+        return plain.lower(kernel, platform, context, *operands)
+
+
+def _needs_simulator(kernel: Kernel, platform: str) -> bool:
+    if kernel.params["mesh"] is not None:
+        return True
+    return platform == "tpu" and (
+        kernel.synchronises
+        or kernel.writes_prefetched_scalars  # The plain one drops those after a step.
+        or bool(kernel.asked_axes)
+    )
+
+
+def _lower_together(
+    context: LoweringRuleContext,
+    *operands: object,
+    kernel: Kernel,
+    axes: _Axes,
+    results: object,
+) -> object:
+    with _saying_why_not(kernel):
+        return simulated.lower(kernel, dict(axes), context, *operands)
+
+
+def _with_other_devices(equation: Equation) -> Equation:
+    """Restates a kernel that knows of other devices with collectives, which we fold."""
+    if equation.primitive.name not in PRIMITIVES:
+        return equation
+    operands = [atom.aval for atom in equation.invars]
+    kernel = Kernel.of(equation.params, operands)
+    with equation.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+    names = tuple(a for a in mesh.manual_axes if kernel.talks or a in kernel.asked_axes)
+    if not names:
+        # JAX hides a kernel's effects, but each device must print for itself.
+        printing = [
+            e for e in kernel.body.effects if isinstance(e, private.DebugEffect)
+        ]
+        return equation.replace(effects={*equation.effects, *printing})
+    axes = tuple((name, mesh.shape[name]) for name in names)
+    count = math.prod(size for _, size in axes)
+
+    def with_rows(aval: Aval) -> Aval:
+        own = meshes.of_array(aval)
+        return jax.core.ShapedArray((count, *own.shape), own.dtype)
+
+    def together(*args: jax.Array) -> list[jax.Array]:
+        results = _together_p.bind(
+            *(lax.all_gather(x, names) for x in args),
+            kernel=kernel,
+            axes=axes,
+            results=tuple(with_rows(v.aval) for v in equation.outvars),
+        )
+        row = lax.axis_index(names)
+        return [lax.dynamic_index_in_dim(x, row, keepdims=False) for x in results]
+
+    with meshes.manual_region(mesh):
+        return _as_a_call(equation, together)
+
+
+def _without_cudnn(equation: Equation) -> Equation:
+    """Stacking would use JAX's rule for vmap, which takes only some operands."""
+    if not (function := cudnn.functions().get(equation.primitive)):
+        return equation
+    with meshes.no_mesh():
+        return _as_a_call(equation, functools.partial(function, **equation.params))
+
+
+def _as_a_call(equation: Equation, function: cudnn.Function) -> Equation:
+    arrays = [meshes.of_array(atom.aval) for atom in equation.invars]
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]
+    with source_info_util.user_context(equation.source_info.traceback):
+        (call,) = jax.make_jaxpr(jax.jit(function))(*shapes).eqns
+    return equation.replace(primitive=call.primitive, params=call.params)

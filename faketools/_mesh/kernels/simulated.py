@@ -1,0 +1,255 @@
+"""Runs a kernel in Pallas's simulator of a TPU or a GPU, on real CPU devices.
+
+A simulator keeps memory and semaphores on the host, and each device blocks a thread
+while it waits. So the folded program calls back, and the callback runs a second program
+with this one kernel, on a client that has a device for each that takes part.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+
+from faketools._hardware.description import Chip
+from faketools._hardware.devices import hardware_of
+from faketools._jax import jaxprs, meshes
+from faketools._jax.compiled.types import Client
+from faketools._jax.hooks.devices import pooled_clients
+from faketools._jax.hooks.lowering import on_rule
+from faketools._jax.hooks.patch import Wrapper, patched, wrapped
+from faketools._jax.lookup import Name
+from faketools._jax.names import private
+from faketools._jax.types import Aval, LoweringRuleContext
+from faketools._mesh.kernels import steps
+from faketools._mesh.kernels.kernel import Kernel
+from faketools._mesh.kernels.plain import in_this_thread
+from faketools._mesh.kernels.waits import Waits
+
+_TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
+_TPU_OPTIONS = Name("jax.experimental.pallas.tpu:InterpretParams", "Its options")
+_GPU_SIMULATOR = Name(
+    "pallas.mosaic_gpu.interpret.interpret_pallas_call:", "Mosaic GPU"
+)
+_GPU_OPTIONS = Name("pallas.mosaic_gpu.interpret.params:InterpretGPUParams", "Options")
+_RESET_GPU_SIMULATOR = Name(
+    "pallas.mosaic_gpu.interpret.gpu_callbacks:reset_gpu_interpret_mode_state",
+    "Recovers from a kernel's failure",
+)
+_RUN_CORE = Name(
+    "pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores"
+)
+_IO_CALLBACK = Name("callback:io_callback", "Notes the line of a simulator's step")
+_CALLBACK_LOG_OFF = Name("callback:logger.disabled", "Or each device logs one failure")
+
+# A CPU device takes 32 programs at a time, and a core's program may wait for another's.
+_CORES_PER_CPU = 16
+# A simulator's state is global.
+_one_at_a_time = threading.Lock()
+
+
+def lower(
+    kernel: Kernel,
+    axes: Mapping[Hashable, int],
+    context: LoweringRuleContext,
+    *operands: object,
+) -> object:
+    """Operands and results have a first dimension for the devices on `axes`, if any."""
+    simulation = _Simulation(kernel, axes, context.module_context.backend)
+    simulation.compile(context.avals_in)
+    results = [_plain_type(aval) for aval in context.avals_out]
+    call = functools.partial(jax.pure_callback, simulation.run, results)
+    with meshes.no_mesh():
+        plain = context.replace(avals_in=[_plain_aval(a) for a in context.avals_in])
+        return mlir.lower_fun(call)(plain, *operands)
+
+
+def _plain_aval(aval: Aval) -> jax.core.ShapedArray:
+    array = meshes.of_array(aval)
+    return jax.core.ShapedArray(array.shape, array.dtype)
+
+
+def _plain_type(aval: Aval, skip: int = 0) -> jax.ShapeDtypeStruct:
+    array = meshes.of_array(aval)
+    return jax.ShapeDtypeStruct(array.shape[skip:], array.dtype)
+
+
+class _Simulation:
+    def __init__(
+        self, kernel: Kernel, axes: Mapping[Hashable, int], stand_ins: Client
+    ) -> None:
+        hardware = hardware_of(stand_ins)
+        assert hardware is not None
+        self._kernel, self._axes, self._stand_ins = kernel, dict(axes), stand_ins
+        self._on_tpu = hardware.chip.platform == "tpu"
+        if self._on_tpu:
+            self._interpret, cores = _tpu_simulator(kernel, hardware.chip)
+        else:
+            self._interpret, cores = _gpu_simulator(kernel), 1
+        count = math.prod(axes.values())
+        # The client has a thread for each device, and each core may block one.
+        [self._client] = pooled_clients(count * cores, ("kernels", hardware.chip))
+        devices = np.array(self._client.devices()[:count])
+        mesh = jax.sharding.Mesh(
+            devices.reshape([*axes.values()] or 1), (*axes,) or "_"
+        )
+        self._rows = jax.NamedSharding(mesh, jax.P(tuple(axes)) if axes else jax.P())
+        self._thread = threading.local()
+        self._failures: list[str] = []
+
+    def compile(self, avals: Sequence[Aval]) -> None:
+        has_rows = bool(self._axes)
+        with (
+            meshes.no_mesh(),  # So the kernel asks the default device what it is.
+            private.extend_axis_env_nd(self._axes.items()),
+            wrapped(_IO_CALLBACK, in_this_thread(self._emit_step)),
+        ):
+            own = [_plain_type(aval, skip=has_rows) for aval in avals]
+            jaxpr = jax.make_jaxpr(self._interpret)(*own)
+
+        def on_a_device(*args: jax.Array) -> list[jax.Array]:
+            results = jaxprs.evaluate(jaxpr, *(x[0] if has_rows else x for x in args))
+            return [x[None] if has_rows else x for x in results]
+
+        mesh, spec = self._rows.mesh, self._rows.spec
+        program: Callable[..., object] = on_a_device
+        if has_rows:
+            program = jax.shard_map(
+                on_a_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+            )
+        placed = jax.jit(program, in_shardings=self._rows, out_shardings=self._rows)
+        with meshes.no_mesh(), self._rounding():
+            self._program = placed.lower(*map(_plain_type, avals)).compile()
+
+    def run(self, *args: jax.Array) -> list[np.ndarray[Any, Any]]:
+        # A new thread has none of the caller's settings, and keeps no failed token.
+        with _one_at_a_time, concurrent.futures.ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(self._run, [np.asarray(x) for x in args]).result()
+            except Exception as error:
+                reason = self._failures[0] if self._failures else error
+                raise RuntimeError(f"In {self._kernel}, {reason}.") from None
+
+    def _run(self, args: Sequence[object]) -> list[np.ndarray[Any, Any]]:
+        self._failures.clear()
+        with contextlib.ExitStack() as stack:
+            if self._on_tpu:
+                stack.callback(_TPU_SIMULATOR.value.reset_tpu_interpret_mode_state)
+                waits = Waits(self._name_of, lambda: self._thread.line)
+                stack.enter_context(waits.watching())
+                stack.enter_context(steps.copies_through_views())
+            else:
+                stack.callback(_RESET_GPU_SIMULATOR.value)
+            run_core = functools.partial(self._run_core, itertools.count())
+            stack.enter_context(wrapped(_RUN_CORE, run_core))
+            stack.enter_context(patched(_CALLBACK_LOG_OFF, True))
+            stack.enter_context(self._rounding())
+            results = self._program(*jax.device_put(args, self._rows))
+            jax.effects_barrier()  # A kernel may have no results.
+            return [np.asarray(x) for x in results]
+
+    def _run_core(self, turns: Iterator[int], original: Wrapper, *args: object) -> None:
+        """Or a core's thread would compile for the stand-ins, which are busy."""
+        devices = self._client.devices()
+        device = devices[next(turns) // _CORES_PER_CPU % len(devices)]
+        with jax.default_device(device):
+            original(*jax.tree.map(_on_the_host, args))
+
+    @contextlib.contextmanager
+    def _rounding(self) -> Iterator[None]:
+        """Products are rounded according to the client that they are lowered for."""
+
+        def lower(
+            rule: Wrapper, context: Any, *args: object, **params: object
+        ) -> object:
+            if context.module_context.backend is self._client:
+                module = context.module_context.replace(backend=self._stand_ins)
+                context = context.replace(module_context=module)
+            return rule(context, *args, **params)
+
+        with on_rule(lax.dot_general_p, lower, "cpu"):
+            yield
+
+    def _name_of(self, device: int) -> str:
+        position = np.unravel_index(device, [*self._axes.values()] or [1])
+        text = ", ".join(f"{a}={i}" for a, i in zip(self._axes, position, strict=False))
+        return f"device {device} ({text})" if text else "the device"
+
+    def _emit_step(
+        self, emit: Wrapper, step: Wrapper, *args: object, **options: object
+    ) -> object:
+        """Makes a step of the simulator know its line, and keep its failure."""
+        line = jaxprs.source_line()
+        if self._on_tpu:
+            step = steps.mended(step)
+
+        def call(*operands: object, **named: object) -> object:
+            self._thread.line = line
+            try:
+                return step(*operands, **named)
+            except Exception as error:
+                first = error
+                while isinstance(first.__context__, Exception):
+                    first = first.__context__
+                self._failures.append(self._reason(first, line))
+                raise
+
+        # An order between programs is not needed, since only one runs at a time.
+        return emit(call, *args, **{**options, "ordered": False})
+
+    def _reason(self, error: Exception, line: str) -> str:
+        return f"{str(error).rstrip(' .')} ({line})"
+
+
+def _on_the_host(value: object) -> object:
+    return np.asarray(value) if isinstance(value, jax.Array) else value
+
+
+def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
+    """Also returns how many cores of each device run the kernel."""
+    params, cores = dict(kernel.params), 1
+    if any(
+        any(getattr(dim, "padding", ()))
+        for block in kernel.mapping.block_mappings
+        for dim in block.block_shape
+    ):
+        raise NotImplementedError("the TPU's simulator ignores the padding of a block")
+    if params["mesh"] is not None:
+        cores = math.prod(params["mesh"].shape.values())
+    elif semantics := getattr(params["compiler_params"], "dimension_semantics", None):
+        # The simulator shuffles parallel dimensions, which one core takes in order.
+        first, size = (
+            getattr(semantics[0], "value", semantics[0]),
+            kernel.mapping.grid[0],
+        )
+        if first == "parallel" and isinstance(size, int) and size > 1:
+            cores = chip.cores
+        kept = (
+            ("parallel", *["arbitrary"] * (len(semantics) - 1)) if cores > 1 else None
+        )
+        params["compiler_params"] = dataclasses.replace(
+            params["compiler_params"], dimension_semantics=kept
+        )
+    options = kernel.interpret
+    if not isinstance(options, _TPU_OPTIONS.value):
+        options = _TPU_OPTIONS.value(
+            out_of_bounds_reads="uninitialized", num_cores_or_threads=cores
+        )
+    run = _TPU_SIMULATOR.value.interpret_pallas_call
+    return functools.partial(run, interpret_params=options, **params), cores
+
+
+def _gpu_simulator(kernel: Kernel) -> Wrapper:
+    run = _GPU_SIMULATOR.value.interpret_pallas_call
+    return functools.partial(
+        run, interpret_params=_GPU_OPTIONS.value(), **kernel.params
+    )

@@ -1,0 +1,117 @@
+"""Fills gaps in the steps of the TPU's simulator, which are callbacks on the host.
+
+Each takes a token, a device and a core. One that touches memory then takes a memory
+space, a buffer, and the transforms that select a part of it.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from faketools._jax.hooks.patch import Wrapper, wrapped
+from faketools._jax.lookup import Name
+from faketools._mesh.kernels.plain import unchecked_indices
+
+_TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
+_INDEXER = Name("state.indexing:NDIndexer", "The indices into a reference")
+_TRANSFORMED = Name("state.discharge:transform_array", "Reads through a view")
+_WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
+
+_Step = Callable[..., Any]
+_PLACE = 5  # The arguments before the transforms.
+# A write through a view replaces more than it changes, and must not undo another.
+_writing = threading.Lock()
+
+
+def mended(step: Wrapper) -> Wrapper:
+    name = getattr(getattr(step, "func", step), "__name__", "")
+    if name == "_validate":  # It only prints, and too early. `Waits` checks instead.
+        return lambda token, _: token
+    if name not in _MENDED:
+        return step
+    # If a step fails, it must tell the other devices, which would wait for ever.
+    reporting: Callable[[Wrapper], Wrapper] = _TPU_SIMULATOR.value.fail_on_exception
+    bare = inspect.unwrap(getattr(step, "func", step))
+    options = getattr(step, "keywords", {})
+    return reporting(functools.partial(_MENDED[name], bare, **options))
+
+
+@contextlib.contextmanager
+def copies_through_views() -> Iterator[None]:
+    """A copy is no step of its own, and calls these when it is awaited."""
+    with (
+        wrapped(_TPU_SIMULATOR.member("get.__wrapped__"), _get),
+        wrapped(_TPU_SIMULATOR.member("store.__wrapped__"), _store),
+    ):
+        yield
+
+
+def _signal(step: _Step, *args: object, **options: object) -> object:
+    """A signal with no target would go to core 0, and not to the core that sends it."""
+    *_, device, core = args
+    core = args[2] if device is None and core is None else core
+    return step(*args[:-1], core, **options)
+
+
+def _split(transforms: Sequence[object]) -> tuple[tuple[object, ...], Sequence[Any]]:
+    """Returns the first indexers, and the *view*: all from a reshape or bitcast on.
+
+    The simulator knows only indexers.
+    """
+    kind = _INDEXER.value
+    known = tuple(itertools.takewhile(lambda x: isinstance(x, kind), transforms))
+    view = jax.tree.map(int, transforms[len(known) :])
+    if not _is_in_bounds(view):
+        raise IndexError(f"an index is out of bounds, in {view}")
+    return known, view
+
+
+def _is_in_bounds(transforms: Sequence[object]) -> bool:
+    indexers = (each for each in transforms if isinstance(each, _INDEXER.value))
+    return not any(any(unchecked_indices(each)) for each in indexers)
+
+
+def _get(step: _Step, *args: Any, **options: object) -> object:
+    known, view = _split(args[_PLACE])
+    token, value = step(*args[:_PLACE], known, *args[_PLACE + 1 :], **options)
+    if view:
+        value = np.asarray(_TRANSFORMED.value(jnp.asarray(value), view))
+    return token, value
+
+
+def _written(args: Sequence[Any]) -> tuple[object, Sequence[object]]:
+    """Returns what a view held, and the arguments for writing without that view."""
+    known, view = _split(args[_PLACE])
+    if not view:
+        return None, args
+    _, whole = _TPU_SIMULATOR.value.get.__wrapped__(*args[:_PLACE], known)
+    old, whole = _WRITE_REF.value(jnp.asarray(whole), view, args[_PLACE + 1])
+    return old, (*args[:_PLACE], known, np.asarray(whole), *args[_PLACE + 2 :])
+
+
+def _store(step: _Step, *args: object, **options: object) -> object:
+    with _writing:
+        return step(*_written(args)[1], **options)
+
+
+def _swap(step: _Step, *args: Any, **options: object) -> object:
+    *place, transforms, new, mask = args
+    with _writing:
+        if mask is not None and _is_in_bounds(jax.tree.map(int, transforms)):
+            # The simulator checks each dimension of a mask against the first.
+            _, kept = _TPU_SIMULATOR.value.get.__wrapped__(*place, transforms)
+            new, mask = np.where(mask, new, kept), None
+        old, plain = _written((*place, transforms, new, mask))
+        token, value = step(*plain, **options)
+    return token, value if old is None else old
+
+
+_MENDED: dict[str, Wrapper] = {"get": _get, "swap": _swap, "semaphore_signal": _signal}

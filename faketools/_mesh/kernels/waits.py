@@ -1,0 +1,153 @@
+"""Finds the waits that never end in the TPU's simulator, which would just hang."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from faketools._jax import jaxprs
+from faketools._jax.hooks.patch import Wrapper, wrapped
+from faketools._jax.lookup import Name
+
+_SEMAPHORE_WAIT = Name(
+    "pallas.mosaic.interpret.shared_memory:Semaphore.wait", "Finds deadlocks"
+)
+_TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
+_RUN_CORE = Name(
+    "pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores"
+)
+
+_POLL_SECONDS = 0.05
+_MOST_LISTED = 8
+
+
+class _Wait(NamedTuple):
+    semaphore: Any
+    amount: int
+    core: int
+    line: str
+
+    @property
+    def count(self) -> int:
+        return int(self.semaphore.count_by_core[self.core])
+
+    @property
+    def copies(self) -> list[Callable[[], None]]:
+        """The simulator carries out a copy only when somebody waits for it."""
+        copies: list[Callable[[], None]] = self.semaphore.tasks[self.core]
+        return copies
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.count < self.amount and not self.copies
+
+
+class Waits:
+    """Watches one run of a kernel.
+
+    Args:
+        name_of: Names a device, given its number.
+        line: Returns the line of the kernel that the calling thread has reached.
+    """
+
+    def __init__(self, name_of: Callable[[int], str], line: Callable[[], str]) -> None:
+        self._name_of, self._line = name_of, line
+        self._lock = threading.Lock()
+        self._stuck: dict[int, _Wait] = {}
+        self._finished_cores = 0
+        self._memory: Any = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            wrapped(_SEMAPHORE_WAIT, self._wait),
+            wrapped(_RUN_CORE, self._run_core),
+            wrapped(_TPU_SIMULATOR.member("_clear_shared_memory"), self._keep_memory),
+        ):
+            yield
+        self._check_nothing_is_left()
+
+    def _run_core(self, original: Wrapper, *args: object) -> None:
+        original(*args)
+        with self._lock:
+            self._finished_cores += 1
+
+    def _keep_memory(self, original: Wrapper) -> None:
+        self._memory = _TPU_SIMULATOR.member("_shared_memory").value
+        original()
+
+    def _wait(
+        self,
+        original: Wrapper,
+        semaphore: Any,
+        amount: int,
+        core: int,
+        **options: object,
+    ) -> object:
+        """Calls the simulator's own wait only once that would not block."""
+        wait = _Wait(semaphore, amount, int(core), self._line())
+        while wait.count < amount:
+            with semaphore.cv:
+                copy = wait.copies.pop() if wait.copies else None
+            if copy:
+                copy()
+            else:
+                self._block(wait)
+        return original(semaphore, amount, core, **options)
+
+    def _block(self, wait: _Wait) -> None:
+        memory = wait.semaphore.shared_memory
+        with self._lock:
+            self._stuck[wait.core] = wait
+        while wait.is_stuck:
+            memory.check_failed()
+            with self._lock:  # No core that is listed can go on without it.
+                ended = memory.clean_up_barrier.n_waiting
+                if memory.num_cores_per_device > 1:
+                    ended = self._finished_cores
+                if len(self._stuck) + ended == memory.num_cores and all(
+                    each.is_stuck for each in self._stuck.values()
+                ):
+                    raise RuntimeError(self._deadlock(memory))
+            with wait.semaphore.cv:
+                if wait.is_stuck:
+                    wait.semaphore.cv.wait(_POLL_SECONDS)
+        with self._lock:
+            del self._stuck[wait.core]
+
+    def _core_name(self, memory: Any, core: int) -> str:
+        device, own = divmod(core, memory.num_cores_per_device)
+        is_shared = memory.num_cores_per_device > 1
+        return self._name_of(device) + (f", core {own}," if is_shared else "")
+
+    def _deadlock(self, memory: Any) -> str:
+        rows = [
+            f"  {self._core_name(memory, core)} waits at {wait.line} for a count of "
+            f"{wait.amount}, and has {wait.count}"
+            for core, wait in sorted(self._stuck.items())
+        ]
+        if len(rows) > _MOST_LISTED:
+            rows[_MOST_LISTED:] = [f"  and {len(rows) - _MOST_LISTED} more"]
+        return (
+            "a wait can never end, since every device waits or has finished:\n"
+            + "\n".join(rows)
+            + "\nOn real devices this would hang. Each wait needs a signal, or a copy "
+            "of as many bytes, on the same semaphore"
+        )
+
+    def _check_nothing_is_left(self) -> None:
+        """A TPU halts if a kernel ends with a semaphore that is not zero."""
+        for semaphore in self._memory.sem.values():
+            for core, count in enumerate(semaphore.count_by_core):
+                name = self._core_name(self._memory, core)
+                for copy in (task.__self__ for task in semaphore.tasks[core]):
+                    if copy.state.name == "STARTED" or (
+                        copy.state.name == "READ" and copy.dst_sem is semaphore
+                    ):
+                        line = jaxprs.source_line(copy.source_info)
+                        raise RuntimeError(f"{name} never waits for the copy at {line}")
+                if count:
+                    raise RuntimeError(
+                        f"{name} ends with a semaphore at {count}, which a TPU "
+                        "refuses. Wait for each signal, and for both ends of a copy"
+                    )
