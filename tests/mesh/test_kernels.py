@@ -89,10 +89,11 @@ def test_attention_and_its_gradient(name):
             out, back = jax.vjp(jax.checkpoint(lambda q: attend(q, q * 2, -q)), q)
             return out, *back(q)
 
-        return on_each(both)(random(4, 1, 256, 128))
+        with jax.default_matmul_precision("highest"):
+            return on_each(both)(random(4, 1, 256, 128))
 
     found = values(flash if name == "flash" else jax.vmap(splash))
-    np.testing.assert_allclose(found, values(plain), atol=0.03)
+    np.testing.assert_allclose(found, values(plain), atol=1e-4)
 
 
 @pytest.mark.slow
