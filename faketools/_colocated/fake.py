@@ -34,7 +34,7 @@ from faketools._jax.meshes import no_mesh
 from faketools._jax.tracing import outside_traces
 from faketools._util.arguments import MAX_DEVICES, checked_count
 from faketools._util.frames import user_location
-from faketools._util.lifecycle import Fake
+from faketools._util.lifecycle import Fake, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import counted, table
 
@@ -136,6 +136,7 @@ class ColocatedLog(Sequence[ColocatedCall]):
             raise AssertionError("\n".join(lines))
 
 
+@pickled_as_its_call
 def fake_colocated_python(
     n_devices: int = 4, *, hosts: int = 0, timeout: float | None = _DEFAULT_TIMEOUT
 ) -> Fake[ColocatedLog]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from faketools._compilation_cache.redirect import cache_redirected
 from faketools._jax.cache_scopes import Scope
 from faketools._util.arguments import check_booleans
-from faketools._util.lifecycle import Fake
+from faketools._util.lifecycle import Fake, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 
 
@@ -85,6 +85,7 @@ _CACHE: SharedPatch[CompilationCache] = SharedPatch(
 )
 
 
+@pickled_as_its_call
 def fake_compilation_cache(
     share_across_devices: bool = False,
 ) -> Fake[CompilationCache]:

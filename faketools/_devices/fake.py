@@ -16,12 +16,13 @@ from faketools._jax.hooks.devices import (
 )
 from faketools._replace_chex import note_cpu_count
 from faketools._util.arguments import MAX_DEVICES, N_CPU_DEVICES_FLAG, checked_count
-from faketools._util.lifecycle import Fake, PlainFake
+from faketools._util.lifecycle import Fake, PlainFake, pickled_as_its_call
 
 _lock = threading.RLock()
 _lasting = contextlib.ExitStack()
 
 
+@pickled_as_its_call
 def fake_devices(n: int) -> PlainFake:
     """Gives JAX `n` real CPU devices, and puts the old devices back afterwards.
 

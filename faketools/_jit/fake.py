@@ -11,7 +11,7 @@ from faketools._jit.control_flow import loop_types_kept
 from faketools._jit.shardings import shardings_kept
 from faketools._layouts.fake import LAYOUTS_WITHOUT_JIT
 from faketools._util.arguments import check_booleans
-from faketools._util.lifecycle import Fake, PlainFake, inert
+from faketools._util.lifecycle import Fake, PlainFake, inert, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 
 _JIT_OFF: SharedPatch[bool] = SharedPatch(
@@ -24,6 +24,7 @@ _REPAIRS: list[SharedPatch[None]] = [
 ]
 
 
+@pickled_as_its_call
 def fake_jit(enable_patching: bool = True) -> PlainFake:
     """Runs jitted functions, `scan`, `cond` and `while_loop` as plain Python.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.hooks.tiles import tiles_as_labels
 from faketools._layouts.placement import auto_reversed, layouts_without_jit
-from faketools._util.lifecycle import Fake, PlainFake
+from faketools._util.lifecycle import Fake, PlainFake, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 
 LAYOUTS_WITHOUT_JIT: SharedPatch[None] = SharedPatch(lambda _: layouts_without_jit())
@@ -14,6 +14,7 @@ _AUTO_REVERSED: SharedPatch[None] = SharedPatch(lambda _: auto_reversed())
 _COMPILED_UNDER_THE_FAKE = Scope()
 
 
+@pickled_as_its_call
 def fake_layouts() -> PlainFake:
     """Lets an accelerator's layout code run on a CPU, and its mistakes show.
 

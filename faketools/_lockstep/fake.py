@@ -12,7 +12,7 @@ from faketools._lockstep.checkpoint import checkpoints_inlined
 from faketools._pmap.fake import PMAP_MODE
 from faketools._replicas.lockstep import exchange, gradient_origins, run
 from faketools._replicas.maps.pmap import FakePmapped
-from faketools._util.lifecycle import Fake, PlainFake
+from faketools._util.lifecycle import Fake, PlainFake, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 
 
@@ -40,6 +40,7 @@ def _patch_jax(_: bool) -> Iterator[None]:
 _PATCHES: SharedPatch[bool] = SharedPatch(_patch_jax)
 
 
+@pickled_as_its_call
 def lockstep() -> PlainFake:
     """Runs each replica of `pmap`, `shard_map` and `smap` with concrete values.
 

@@ -5,16 +5,19 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
 import threading
 import unittest
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar, cast
 
+from faketools._old_pickles import fake_made_anew
 from faketools._util.frames import user_location
 from faketools._util.interrupts import interrupts_deferred
 
 _Value = TypeVar("_Value", covariant=True)
+_Parameters = ParamSpec("_Parameters")
 _Decorated = TypeVar("_Decorated", bound=Callable[..., object])
 
 
@@ -66,6 +69,9 @@ class Fake(Generic[_Value]):
 
     __module__ = "faketools"
 
+    # The name of the public function that made it, and the arguments.
+    _call: tuple[str, tuple[object, ...], dict[str, object]] | None = None
+
     def __init__(
         self, name: str, activate: Callable[[], AbstractContextManager[object]]
     ) -> None:
@@ -74,6 +80,17 @@ class Fake(Generic[_Value]):
 
     def __repr__(self) -> str:
         return self._name
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        if self._call is None:
+            return super().__reduce_ex__(protocol)
+        name, args, kwargs = self._call
+        public = getattr(sys.modules[Fake.__module__], name)
+        return functools.partial(public, *args, **kwargs), ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        anew = fake_made_anew(state["_name"], state["_activate"])
+        vars(self).update(state if anew is None else vars(anew))
 
     def start(self) -> _Value:
         """Turns the fake on until the matching `stop()`."""
@@ -155,6 +172,21 @@ class Fake(Generic[_Value]):
 
 PlainFake = Fake[Fake[Any]]
 """A fake whose `with` block gets the fake itself."""
+
+
+def pickled_as_its_call(
+    make: Callable[_Parameters, Fake[_Value]],
+) -> Callable[_Parameters, Fake[_Value]]:
+    """Decorates a fake's public function, so that a pickle names nothing private."""
+
+    @functools.wraps(make)
+    def recording(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Fake[_Value]:
+        __tracebackhide__ = True
+        fake = make(*args, **kwargs)
+        fake._call = make.__name__, args, kwargs
+        return fake
+
+    return recording
 
 
 def inert(name: str) -> PlainFake:

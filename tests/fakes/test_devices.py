@@ -63,8 +63,18 @@ def test_a_mesh_stays_whatever_count_the_program_asks_for(size):
     with faketools.fake_mesh(size):
         devices = jax.devices()
         faketools.set_n_cpu_devices(2)
+        jax.config.update("jax_num_cpu_devices", 2)
         assert jax.devices() == devices
     assert jax.device_count() == 1
+
+
+def test_a_program_may_ask_jax_for_devices_under_the_fake():
+    before = jax.config.jax_num_cpu_devices
+    with faketools.fake_devices(4):
+        for count in 4, 2:
+            jax.config.update("jax_num_cpu_devices", count)
+            assert (jax.config.jax_num_cpu_devices, jax.device_count()) == (count, 4)
+    assert (jax.config.jax_num_cpu_devices, jax.device_count()) == (before, 1)
 
 
 @pytest.mark.slow
