@@ -34,8 +34,6 @@ _GONE = tuple(
 # `ChexifyChecks`, and the globals of functions that cloudpickle has sent by value.
 _PRIVATE_PARTS = {
     "_asserts.chexify": "_asserts.compare.traced.chexify",
-    "_asserts.core": "_asserts.common.assertion",
-    "_asserts.pending": "_asserts.compare.traced.pending",
     "_dataclass": "_helpers.dataclass",
     "_dataclass_tree": "_helpers.dataclass_pytree",
     "_deprecation": "_helpers.deprecation",

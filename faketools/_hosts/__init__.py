@@ -8,7 +8,8 @@ host also tells it of the multi-host programs that it starts, which is how the p
 knows that hosts disagree, or that one waits for another that has returned.
 
 In the parent run `run`, `cluster`, `process`, `failures` and `launch_checks`; on a
-host, `worker`, `launch_reports` and `program_text`; in both, the other modules.
+host, `worker`, `launches`, `launch_reports`, `program_text` and `thread_order`; in
+both, the other modules.
 
 Non-goals: other machines, accelerators, a real network's speed or faults, hosts that
 restart or join late, and any defence against the code that a host runs.

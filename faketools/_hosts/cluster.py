@@ -170,9 +170,13 @@ class Cluster:
     def _deadlock(self, what: str, conflict: launch_checks.Conflict) -> HostError:
         # The more hosts have arrived, the better the odd one can be told.
         self._wait(
-            lambda: all(h.asking or h.stalled or not h.busy for h in self._hosts),
+            lambda: all(
+                h.asking or h.stalled or h.race or not h.busy for h in self._hosts
+            ),
             _FOR_LATECOMERS,
         )
+        if len({host.asking.thread for host in self._hosts if host.asking}) > 1:
+            self._wait(lambda: any(host.race for host in self._hosts), _FOR_A_CAUSE)
         conflict = launch_checks.conflict(self._hosts) or conflict
         self._collect_stacks()
         return failures.deadlock(what, conflict, self._hosts)
@@ -185,6 +189,9 @@ class Cluster:
             lambda: self._idle() or not failures.may_be_a_symptom(culprit()),
             _FOR_A_CAUSE,
         )
+        if isinstance(reply := culprit().reply, protocol.Raised) and reply.is_exit:
+            # After notice of preemption, the others may still be saving.
+            self._wait(lambda: self._idle() or self._stuck(), _FOR_EXIT)
         self._wait(self._idle, _FOR_NEAR_TIES if culprit().ended_at else patience)
         self._collect_stacks()
         return failures.failure(what, culprit(), self._hosts, self._codec)

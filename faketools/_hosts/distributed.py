@@ -1,13 +1,16 @@
 """Makes this process one host of a CPU cluster that never leaves the machine."""
 
+import contextlib
 import os
-import signal
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 
 import jax
 
 from faketools._jax import cache_marks, cache_scopes
 from faketools._jax.hooks.devices import make_cpu_client
+from faketools._jax.hooks.patch import wrapped
+from faketools._jax.lookup import Name
 from faketools._jax.names import private
 
 LOOPBACK = "127.0.0.1"
@@ -49,6 +52,16 @@ _CACHE_OPTIONS = (
 )
 # Fakes keep their entries in jit's cache apart with negative values of these.
 _CACHE_MARKS = (cache_scopes.OPTION, cache_marks.OPTION)
+
+_SYNC_POINT = Name(
+    "jax.experimental.multihost_utils:reached_preemption_sync_point",
+    "Says that a host may save and exit",
+    takes="step_id",
+)
+
+_for_good = contextlib.ExitStack()
+preempted = threading.Event()
+"""JAX takes SIGTERM as notice, and this is set at the step that the hosts agree on."""
 
 
 def host_environment() -> dict[str, str]:
@@ -101,8 +114,7 @@ def join_cluster(port: int, index: int, hosts: int, n_devices: int) -> None:
         initialization_timeout=_PATIENCE_SECONDS,
         heartbeat_timeout_seconds=_PATIENCE_SECONDS,
     )
-    # JAX takes SIGTERM as notice of preemption, and would carry on.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _for_good.enter_context(wrapped(_SYNC_POINT, _note_preemption))
 
     client = private.distributed_state.client
     # JAX's own factory has gloo listen on the address that the host name resolves to.
@@ -124,3 +136,9 @@ def join_cluster(port: int, index: int, hosts: int, n_devices: int) -> None:
     private.num_cpu_devices._parser = lambda _: n_devices
     jax.config.update("jax_num_cpu_devices", n_devices)
     jax.devices()
+
+
+def _note_preemption(reached: Callable[[int], bool], step_id: int) -> bool:
+    if answer := reached(step_id):
+        preempted.set()
+    return answer

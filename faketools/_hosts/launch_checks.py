@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 from faketools._asserts.placement.sharding_text import numbered
 from faketools._hosts.process import Host
-from faketools._hosts.protocol import Launch, Program, Returned
+from faketools._hosts.protocol import Launch, Origin, Program, Race, Returned
 from faketools._util.text import clip, table
 
 _ADVICE = (
     "On real hosts this would hang or mix up data. Every host must run the same "
     "programs in the same order."
+)
+_RACE_ADVICE = (
+    "Their order is a race. When two hosts settle it differently, they hang or mix up "
+    "data. Launch multi-host programs from one thread, and hand other threads the "
+    "results. Or wait for the other thread, with join() or its future's result()."
 )
 _ONLY_FINGERPRINT = (
     "the lines from which it was first called, or in its compiler options. This JAX "
@@ -45,6 +50,9 @@ def permit_agreed(hosts: Sequence[Host]) -> None:
 
 def conflict(hosts: Sequence[Host]) -> Conflict | None:
     """Finds hosts that would wait for ever. Call `permit_agreed` first."""
+    for host in hosts:
+        if host.race:
+            return _racing_threads(host.index, host.race)
     waiting = {h.index: launch for h in hosts if (launch := h.asking or h.stalled)}
     for index, launch in waiting.items():
         gone = [i for i in launch.hosts if _has_skipped(hosts[i], launch)]
@@ -76,8 +84,23 @@ def _agree(a: Host, b: Host) -> bool:
     if not (a.asking and b.asking and a.asking.hosts == b.asking.hosts):
         return False
     x, y = _program(a), _program(b)
-    same_lines = x.lines == y.lines or not (x.lines and y.lines)  # Or deserialized.
-    return same_lines and (x.signature, x.fingerprint) == (y.signature, y.fingerprint)
+    return (
+        (x.lines == y.lines if x.lines and y.lines else x.compiled == y.compiled)
+        and (x.signature, x.fingerprint) == (y.signature, y.fingerprint)
+        and _mixed_argument(a.asking, b.asking) is None
+    )
+
+
+def _mixed_argument(a: Launch, b: Launch) -> int | None:
+    """Returns the position of an argument for which two hosts pass two arrays."""
+    return next((i for i, x in a.origins.items() if b.origins.get(i, x) != x), None)
+
+
+def _racing_threads(index: int, race: Race) -> Conflict:
+    headline = f"host {index} launches multi-host programs from two threads at once"
+    rows = [(f"thread {each.thread!r}", each.name, each.place) for each in race]
+    lines = [headline, *table(rows, len(rows)), _RACE_ADVICE]
+    return Conflict(index, frozenset([index]), lines)
 
 
 def _left_waiting(
@@ -116,7 +139,8 @@ def _different_programs(
 def _launch_rows(launches: Mapping[int, Launch]) -> list[str]:
     hosts = collections.defaultdict(list)
     for index, launch in launches.items():
-        hosts[launch.name, launch.place].append(index)
+        thread = "" if launch.thread == "MainThread" else f", thread {launch.thread!r}"
+        hosts[launch.name, launch.place + thread].append(index)
     rows = [(numbered("host", each), *call) for call, each in hosts.items()]
     return table(rows, len(rows))
 
@@ -132,7 +156,12 @@ def _first_difference(a: Host, b: Host) -> tuple[str, str, str]:
         ours, theirs = (each.signature.get(what, "absent") for each in (x, y))
         if ours != theirs:
             return what, *_around_difference(ours, theirs)
+    if not (x.lines and y.lines) and x.compiled != y.compiled:
+        return "the compiled program", f"digest {x.compiled}", f"digest {y.compiled}"
     if x.lines == y.lines or not (x.lines and y.lines):
+        if (i := _mixed_argument(a.asking, b.asking)) is not None:
+            ours, theirs = (_origin(each.origins[i]) for each in (a.asking, b.asking))
+            return f"which array is argument {i}", ours, theirs
         ours, theirs = (
             f"fingerprint {(p.fingerprint or b'').hex()[:16]}" for p in (x, y)
         )
@@ -144,6 +173,13 @@ def _first_difference(a: Host, b: Host) -> tuple[str, str, str]:
         f"line {i + 1} of its StableHLO",
         ours + _source(x, i),
         theirs + _source(y, i),
+    )
+
+
+def _origin(origin: Origin) -> str:
+    hosts, number, result = origin
+    return (
+        f"result {result} of multi-host program {number} on {numbered('host', hosts)}"
     )
 
 

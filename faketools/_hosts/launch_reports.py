@@ -3,19 +3,21 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Protocol, cast
 
 import jax
 
-from faketools._hosts import worker
+from faketools._hosts import thread_order, worker
 from faketools._hosts.launches import Executable, Start, starts_replaced
 from faketools._hosts.program_text import described
-from faketools._hosts.protocol import Launch, Program, Stalled
+from faketools._hosts.protocol import Launch, Origin, Program, Race, Stalled
 from faketools._util.frames import user_frame
 
 _STALL_SECONDS = 2.0
@@ -32,7 +34,9 @@ def report_launches(*, compare: bool) -> None:
     """
     reporter = _Reporter(compare)
     _for_good.enter_context(starts_replaced(reporter.replace, with_text=compare))
-    if not compare:
+    if compare:
+        thread_order.follow_threads()
+    else:
         name = "faketools stalls"
         threading.Thread(target=reporter.report_stalls, name=name, daemon=True).start()
 
@@ -55,6 +59,42 @@ class _Running:
         return True
 
 
+class _Origins:
+    """Which launch made each live array. Arrays are not hashable, hence the ids."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Origin, weakref.ref[object]]] = {}
+
+    def of(self, args: Sequence[object]) -> dict[int, Origin]:
+        found = (self._known.get(id(each)) for each in args)
+        return {i: entry[0] for i, entry in enumerate(found) if entry}
+
+    def note(self, launch: Launch, results: Sequence[object]) -> None:
+        for i, array in enumerate(results):
+            forget = functools.partial(self._known.pop, id(array))
+            origin = launch.hosts, launch.number, i
+            self._known[id(array)] = origin, weakref.ref(array, forget)
+
+
+class _Threads:
+    """Stops a launch that could as well have come before the latest one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._count = 0
+        self._latest: Launch | None = None
+
+    def check(self, launch: Launch) -> None:
+        with self._lock:
+            rival = self._latest if thread_order.known_launch() < self._count else None
+            if rival is None:
+                self._count, self._latest = self._count + 1, launch
+                thread_order.learn_of_launch(self._count)
+        if rival:
+            worker.tell_parent(Race(rival, launch))
+            threading.Event().wait()  # The parent ends this host.
+
+
 class _Reporter:
     def __init__(self, compare: bool) -> None:
         self._compare = compare
@@ -62,19 +102,25 @@ class _Reporter:
         self._counts = collections.Counter[tuple[int, ...]]()
         self._keys = itertools.count()
         self._running = collections.deque[_Running]()
+        self._origins, self._threads = _Origins(), _Threads()
 
     def replace(self, executable: Executable, start: Start) -> Start:
-        if not (self._compare or executable.has_collectives()):
+        if not (self._compare or executable.has_collectives):
             return start
         hosts = tuple(sorted({device.process_index for device in executable.devices}))
         name, key = executable.name, next(self._keys)
         unsent = [described(executable)] if self._compare else []
 
         def reported(*args: object) -> Sequence[object]:
-            running = self._report(hosts, name, key, unsent)
+            thread = threading.current_thread().name
+            origins = self._origins.of(args) if self._compare else {}
+            launch = Launch(hosts, 0, name, _users_line(), key, None, origins, thread)
+            running = self._report(launch, unsent)
             results: Sequence[object] = ()
             try:
                 results = start(*args)
+                if self._compare:
+                    self._origins.note(running.launch, results)
                 return results
             finally:
                 # All results are ready at once, and the smallest costs least to keep.
@@ -84,18 +130,13 @@ class _Reporter:
 
         return reported
 
-    def _report(
-        self, hosts: tuple[int, ...], name: str, key: int, unsent: list[Program]
-    ) -> _Running:
-        frame = user_frame(skip_libraries=True)
-        code = frame.f_code
-        place = (
-            f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
-        )
+    def _report(self, launch: Launch, unsent: list[Program]) -> _Running:
+        if self._compare:  # Before the lock, which the other thread may never free.
+            self._threads.check(launch)
         with self._lock:
-            self._counts[hosts] += 1
+            self._counts[launch.hosts] += 1
             program = unsent.pop() if unsent else None
-            launch = Launch(hosts, self._counts[hosts], name, place, key, program)
+            launch = launch._replace(number=self._counts[launch.hosts], program=program)
             running = _Running(launch, time.monotonic())
             worker.tell_parent(launch)
             if self._compare:
@@ -118,3 +159,9 @@ class _Reporter:
     def _forget_finished(self) -> None:
         while self._running and self._running[0].has_finished():
             self._running.popleft()
+
+
+def _users_line() -> str:
+    frame = user_frame(skip_libraries=True)
+    code = frame.f_code
+    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"

@@ -3,18 +3,16 @@
 import contextlib
 import dataclasses
 import functools
-import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
 
 from faketools._jax.hooks.launching import on_load
-from faketools._jax.hooks.patch import changed, wrapped
+from faketools._jax.hooks.patch import wrapped
+from faketools._jax.hooks.settings import no_tracing_off_the_fast_path
 from faketools._jax.names import Names
 
-_COLLECTIVE = re.compile(r"\b(replica_groups|source_target_pairs)=")
 _MEET_BY_FINGERPRINT = jax.__version_info__ >= (0, 12)
 
 Start = Callable[..., Sequence[object]]
@@ -30,7 +28,7 @@ class Executable:
         inputs: The type and the sharding of each argument that it uses.
         stablehlo: Its text without and with source locations. None if that was not
             asked for, or if it was deserialized and so never lowered here.
-        has_collectives: Says whether its devices exchange data.
+        hlo: The compiler's output.
         fingerprint: Covers the whole program, down to the lines that it was traced
             from. None unless hosts with two fingerprints would wait for ever.
     """
@@ -40,8 +38,12 @@ class Executable:
     inputs: list[tuple[object, jax.sharding.Sharding]]
     outputs: list[tuple[object, jax.sharding.Sharding]]
     stablehlo: tuple[str, str] | None
-    has_collectives: Callable[[], bool]
+    hlo: str
     fingerprint: bytes | None
+
+    @property
+    def has_collectives(self) -> bool:
+        return "replica_groups=" in self.hlo or "source_target_pairs=" in self.hlo
 
 
 @contextlib.contextmanager
@@ -68,7 +70,7 @@ def starts_replaced(
             list(zip(unloaded.input_avals, unloaded.input_shardings, strict=False)),
             list(zip(unloaded.output_avals, unloaded.output_shardings, strict=False)),
             text,
-            lambda: bool(_COLLECTIVE.search(unloaded.xla_executable.get_hlo_text())),
+            unloaded.xla_executable.get_hlo_text(),
             unloaded.xla_executable.fingerprint if _MEET_BY_FINGERPRINT else None,
         )
         return replace(executable, start)
@@ -77,7 +79,7 @@ def starts_replaced(
     with (
         on_load(build),
         keeping_text if with_text else contextlib.nullcontext(),
-        changed(Names.no_tracing, _NoTracing),
+        no_tracing_off_the_fast_path(),
     ):
         yield
 
@@ -99,17 +101,3 @@ def _keep_text(
     compiled = from_hlo(name, module, **options)
     compiled.build_unsafe_call = functools.partial(compiled.build_unsafe_call, text)
     return compiled
-
-
-class _NoTracing:
-    """Under `jax.no_tracing`, jit takes any call off its fast path for a new trace.
-
-    This hides the option from that test alone. JAX tests it again where it traces.
-    """
-
-    def __init__(self, option: Any) -> None:
-        self._option = option
-
-    @property
-    def value(self) -> bool:
-        return self._option.value and sys._getframe(1).f_code.co_name != "cache_miss"

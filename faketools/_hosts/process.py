@@ -80,6 +80,7 @@ class Host:
         programs: Its multi-host programs by key, if they are being compared.
         asking: The launch that waits for `permit`, if programs are being compared.
         stalled: The latest launch that it has said is slow to finish.
+        race: Two launches that it has said could have come in either order.
     """
 
     def __init__(self, index: int, selector: selectors.BaseSelector) -> None:
@@ -93,6 +94,7 @@ class Host:
         self.programs: dict[int, protocol.Program] = {}
         self.asking: protocol.Launch | None = None
         self.stalled: protocol.Launch | None = None
+        self.race: protocol.Race | None = None
         self.errors = _Output(index, "stderr")
         self._prints = _Output(index, "stdout")
         self._native = _Output(index, "stdout", native=True)
@@ -227,6 +229,8 @@ class Host:
                     self.programs[message.key] = message.program
                 if message.key in self.programs:
                     self.asking = message
+            elif isinstance(message, protocol.Race):
+                self.race = self.race or message
             elif isinstance(message, protocol.Stalled):
                 self.stalled = message.launch
             elif isinstance(message, protocol.Returned | protocol.Raised):

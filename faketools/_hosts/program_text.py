@@ -10,6 +10,8 @@ from faketools._hosts.protocol import Program
 from faketools._util.text import describe
 
 _MAX_LINE = 2000
+# One of HLO, up to where it says which line of Python it came from.
+_INSTRUCTION = re.compile(r"^ +((?:ROOT )?\S+ = .*?)(?:, metadata=.*)?$", re.M)
 _TENSOR = re.compile(r"tensor<((?:\d+x)*)(\w+|complex<\w+>)>")
 _DEFINITION = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.M)
 _REFERENCE = re.compile(r"#loc\d*")
@@ -23,22 +25,28 @@ def described(executable: Executable) -> Program:
             signature[f"{word} {i}"] = describe(aval)
             signature[f"the sharding of {word} {i}"] = sharding_text(sharding)
     signature["the order of devices"] = str([d.id for d in executable.devices])
-    fingerprint = executable.fingerprint if executable.has_collectives() else None
+    fingerprint = executable.fingerprint if executable.has_collectives else None
+    compiled = _digest("".join(_INSTRUCTION.findall(executable.hlo)))
     if executable.stablehlo is None:
-        return Program(signature, [], [], fingerprint)
+        return Program(signature, [], [], fingerprint, compiled)
     plain, with_locations = executable.stablehlo
     lines = [_readable(line) for line in plain.splitlines() if line]
     sources = _sources(with_locations)
     is_aligned = len(sources) == len(lines)
-    return Program(signature, lines, sources if is_aligned else [], fingerprint)
+    return Program(
+        signature, lines, sources if is_aligned else [], fingerprint, compiled
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _readable(line: str) -> str:
     """Writes types as JAX does, and a digest in place of most of a large constant."""
     if len(line) > _MAX_LINE:
-        digest = hashlib.sha256(line.encode()).hexdigest()[:16]
         half = _MAX_LINE // 2
-        line = f"{line[:half]}...(digest {digest})...{line[-half:]}"
+        line = f"{line[:half]}...(digest {_digest(line)})...{line[-half:]}"
     return _TENSOR.sub(
         lambda match: f"{match[2]}[{match[1][:-1].replace('x', ',')}]", line.strip()
     )

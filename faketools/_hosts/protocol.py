@@ -3,6 +3,7 @@
 import pickle
 import signal
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from faketools._hosts.imports import Imports
@@ -45,6 +46,7 @@ class Raised(NamedTuple):
     traceback: str
     summary: str
     time: float
+    is_exit: bool = False
 
 
 class Program(NamedTuple):
@@ -55,12 +57,18 @@ class Program(NamedTuple):
         lines: Its StableHLO, or nothing if that is not known.
         sources: The user's `file:line` for each of `lines`, where known.
         fingerprint: What this JAX needs to be equal on top of those, if anything.
+        compiled: A digest of the compiler's output, for a program without `lines`.
     """
 
     signature: dict[str, str]
     lines: list[str]
     sources: list[str]
     fingerprint: bytes | None = None
+    compiled: str = ""
+
+
+Origin = tuple[tuple[int, ...], int, int]
+"""The hosts and the number of the launch that made an array, and which result it is."""
 
 
 class Launch(NamedTuple):
@@ -71,6 +79,8 @@ class Launch(NamedTuple):
         place: The user's line that starts it.
         key: Tells the program from this host's others.
         program: Sent with its first launch, if programs are compared.
+        origins: Of each argument that a multi-host program made, by position.
+        thread: The name of the thread that starts it.
     """
 
     hosts: tuple[int, ...]
@@ -79,6 +89,15 @@ class Launch(NamedTuple):
     place: str
     key: int
     program: Program | None
+    origins: Mapping[int, Origin] = {}
+    thread: str = "MainThread"
+
+
+class Race(NamedTuple):
+    """Two threads of a host launch programs, and nothing puts them in order."""
+
+    first: Launch
+    second: Launch
 
 
 class Stalled(NamedTuple):
@@ -87,7 +106,10 @@ class Stalled(NamedTuple):
     launch: Launch
 
 
-def framed(message: Request | Returned | Raised | Launch | Stalled | None) -> bytes:
+FromHost = Returned | Raised | Launch | Stalled | Race
+
+
+def framed(message: Request | FromHost | None) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 

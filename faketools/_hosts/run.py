@@ -5,14 +5,18 @@ import inspect
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
+
 from faketools._asserts.compare.traced.chexify import (
     block_until_chexify_assertions_complete,
 )
 from faketools._errors import ForeignDeviceError
 from faketools._hosts.cluster import MAX_HOSTS, Cluster, checked_timeout
+from faketools._hosts.distributed import preempted
 from faketools._hosts.launch_reports import report_launches
 from faketools._hosts.pickling import Codec, require_cloudpickle
 from faketools._util.arguments import MAX_DEVICES, check_booleans, checked_count
+from faketools._util.lifecycle import Fake, running_fakes
 from faketools._util.signatures import signature_of
 
 _Result = TypeVar("_Result")
@@ -31,8 +35,9 @@ def run_on_hosts(
 ) -> list[_Result]:
     """Runs `fn()` in several processes joined by `jax.distributed`.
 
-    The processes are new, take on this thread's JAX settings but none of its fakes,
-    and have ended when the call returns or raises. What they print is passed on.
+    The processes are new, take on this thread's JAX settings but of its fakes only
+    `fake_precision`, and have ended when the call returns or raises. What they print
+    is passed on. As on a cluster, SIGTERM to a host is notice of preemption.
 
     Args:
         fn: A function of no arguments. It is pickled, with what it closes over.
@@ -45,11 +50,13 @@ def run_on_hosts(
             that, hosts that disagree can add up the wrong arrays.
 
     Returns:
-        Each host's result, by process index. JAX arrays come as NumPy arrays.
+        Each host's result, by process index. JAX arrays come as NumPy arrays. It is
+        None for a host that calls `sys.exit(0)` after a preemption's sync point.
 
     Raises:
         HostError: A host raised, exited, was killed or ran out of time, or it
-            returned while another waited for it, or the hosts' programs differ.
+            returned while another waited for it, or the hosts' programs differ, or
+            two threads of a host race to start theirs.
         TypeError: `fn` takes arguments, or cannot be pickled.
 
     Example:
@@ -77,11 +84,10 @@ def run_on_hosts(
             "What fn closes over, and the globals that it uses, are sent with it."
         ) from error
     cluster, everyone = Cluster(name, codec, seconds), range(hosts)
+    prepare = functools.partial(_prepare, bool(check_programs), _fakes_for_hosts())
     with cluster.running(hosts, n_devices):
-        if hosts > 1:
-            report = functools.partial(report_launches, compare=bool(check_programs))
-            calls = dict.fromkeys(everyone, codec.dumps(report))
-            cluster.call(calls, what=name, starting=True)
+        calls = dict.fromkeys(everyone, codec.dumps(prepare))
+        cluster.call(calls, what=name, starting=True)
         # Loading imports modules, which is no part of the time that `fn` takes.
         cluster.call(
             dict.fromkeys(everyone, load), what=name, new_code=True, starting=True
@@ -112,11 +118,29 @@ def _check_function(fn: object) -> None:
         pass
 
 
+def _fakes_for_hosts() -> list[Fake[object]]:
+    """Other fakes stand in for what hosts really have. This one changes values."""
+    fakes = (each.fake for each in running_fakes())
+    return [fake for fake in fakes if repr(fake).startswith("fake_precision(")][-1:]
+
+
+def _prepare(check_programs: bool, fakes: list[Fake[object]]) -> None:
+    if jax.process_count() > 1:
+        report_launches(compare=check_programs)
+    for fake in fakes:
+        fake.start()
+
+
 def _load(fn: Callable[[], object]) -> None:
     _loaded.append(fn)
 
 
 def _run() -> object:
-    result = _loaded.pop()()
+    try:
+        result = _loaded.pop()()
+    except SystemExit as ending:
+        if ending.code or not preempted.is_set():
+            raise
+        result = None
     block_until_chexify_assertions_complete()  # The parent cannot collect them.
     return result

@@ -28,12 +28,13 @@ class Shards:
 
 def take_apart(array: jax.Array) -> Shards:
     keys = is_key(array)
+    # Not `addressable_shards`, which lists the replicas of a faked pmap's result.
+    devices = array.sharding.addressable_devices_indices_map(array.shape)
     with exactly():
+        parts = {device: array.addressable_data(i) for i, device in enumerate(devices)}
         data = {
-            shard.device: np.asarray(
-                jax.random.key_data(shard.data) if keys else shard.data
-            )
-            for shard in array.addressable_shards
+            device: np.asarray(jax.random.key_data(part) if keys else part)
+            for device, part in parts.items()
         }
     impl = jax.random.key_impl(array) if keys else None
     return Shards(array.shape, str(array.dtype), array.sharding, impl, data)

@@ -32,9 +32,7 @@ def on_a_host() -> bool:
     return _pipes is not None
 
 
-def tell_parent(
-    message: protocol.Returned | protocol.Raised | protocol.Launch | protocol.Stalled,
-) -> None:
+def tell_parent(message: protocol.FromHost) -> None:
     assert _pipes
     with _writing, open(_pipes.replies, "wb", closefd=False) as replies:
         replies.write(protocol.framed(message))
@@ -155,7 +153,8 @@ def _report(error: BaseException, codec: "Codec") -> protocol.Raised:
     report.stack[:] = users_frames(report.stack)
     summary = "".join(report.format_exception_only()).strip()
     text = "".join(report.format()).rstrip()
-    return protocol.Raised(codec.dumps_exception(error), text, summary, now)
+    is_exit = isinstance(error, SystemExit)
+    return protocol.Raised(codec.dumps_exception(error), text, summary, now, is_exit)
 
 
 def users_frames(

@@ -10,9 +10,10 @@ from faketools._mesh.kernels import rules as kernels
 from faketools._mesh.runtime import PATCHES
 from faketools._precision.rounding import rounding_on_stand_ins
 from faketools._util.arguments import MAX_MESH_DEVICES, checked_count
-from faketools._util.lifecycle import Fake, PlainFake
+from faketools._util.lifecycle import Fake, PlainFake, pickled_as_its_call
 
 
+@pickled_as_its_call
 def fake_mesh(n: int | str, *, slices: int = 1) -> PlainFake:
     """Gives JAX stand-in devices, and computes for all of them on one CPU device.
 

@@ -16,7 +16,7 @@ from faketools._replicas.eager import run_eagerly
 from faketools._replicas.maps.pmap import FakePmapped
 from faketools._replicas.maps.replica_shards import shards_for_replicas
 from faketools._util.arguments import check_booleans
-from faketools._util.lifecycle import Fake, combined, inert
+from faketools._util.lifecycle import Fake, combined, inert, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 
 # A jitted function that calls pmap must not keep the fake in its cache.
@@ -53,6 +53,7 @@ class _StackedMode:
 _stacked_mode = functools.cache(_StackedMode)
 
 
+@pickled_as_its_call
 def fake_pmap(
     enable_patching: bool = True,
     jit_result: bool = True,
@@ -97,12 +98,13 @@ def fake_pmap(
         warnings.warn(
             "ignore_axis_index_groups=True is not needed: fake_pmap computes "
             "axis_index_groups as real pmap does. Remove the argument.",
-            stacklevel=2,
+            stacklevel=3,
         )
     mode = _stacked_mode(bool(jit_result), bool(fake_parallel_axis))
     return Fake("fake_pmap()", lambda: PMAP_MODE.on(mode))
 
 
+@pickled_as_its_call
 def fake_pmap_and_jit(
     enable_pmap_patching: bool = True, enable_jit_patching: bool = True
 ) -> Fake[Fake[Any]]:

@@ -10,11 +10,12 @@ from faketools._pod import array, calls, compilers, hosts, libtpu, runs, transfe
 from faketools._pod.account import Account
 from faketools._pod.report import Pod
 from faketools._util.arguments import platform_name
-from faketools._util.lifecycle import Fake
+from faketools._util.lifecycle import Fake, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import brief
 
 
+@pickled_as_its_call
 def fake_pod(
     name: str,
     *,

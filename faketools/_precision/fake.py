@@ -3,9 +3,10 @@
 from faketools._precision.hardware import MODELS
 from faketools._precision.rounding import rounding_everywhere
 from faketools._util.arguments import platform_name
-from faketools._util.lifecycle import Fake, PlainFake
+from faketools._util.lifecycle import Fake, PlainFake, pickled_as_its_call
 
 
+@pickled_as_its_call
 def fake_precision(hardware: str) -> PlainFake:
     """Rounds the operands of products and convolutions as an accelerator does.
 

@@ -180,7 +180,9 @@ def pickled_as_its_call(
     """Decorates a fake's public function, so that a pickle names nothing private."""
 
     @functools.wraps(make)
-    def recording(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Fake[_Value]:
+    def recording(
+        *args: _Parameters.args, **kwargs: _Parameters.kwargs
+    ) -> Fake[_Value]:
         __tracebackhide__ = True
         fake = make(*args, **kwargs)
         fake._call = make.__name__, args, kwargs

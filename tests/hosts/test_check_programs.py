@@ -150,6 +150,36 @@ def test_one_program_traced_from_two_lines_never_hangs():
         assert "the lines from which it was first called" in text
 
 
+@pytest.mark.slow
+def test_one_program_on_two_arrays():
+    def on_host():
+        x = split(np.ones(2, "f"))
+        pair = jax.jit(lambda x: (x + 1, x + 2))(x)
+        total(pair[jax.process_index()])
+
+    assert str(failure(on_host)).splitlines()[2:5] == [
+        "The first difference is in which array is argument 0:",
+        "  host 0  result 0 of multi-host program 1 on hosts 0, 1",
+        "  host 1  result 1 of multi-host program 1 on hosts 0, 1",
+    ]
+
+
+@pytest.mark.slow
+def test_programs_that_were_deserialized():
+    def on_host():
+        from jax.experimental import serialize_executable as stored
+
+        x, index = split(np.ones(2, "f")), jax.process_index()
+        for factor in 2, 3 + index:
+            step = jax.jit(lambda x, factor=factor: x * factor).lower(x).compile()
+            if index:
+                step = stored.deserialize_and_load(*stored.serialize(step))
+            step(x)
+
+    text = str(failure(on_host))
+    assert "multi-host program 2" in text and "in the compiled program:" in text
+
+
 def test_the_option_is_checked():
     with pytest.raises(TypeError, match="check_programs must be True or False"):
         ft.run_on_hosts(int, check_programs="yes")

@@ -90,13 +90,13 @@ def test_a_host_is_killed_and_its_children_go_too(tmp_path):
 
     def die():
         subprocess.Popen(["sleep", str(LONG)], stdout=os.open(fifo, os.O_WRONLY))
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(LONG)
 
     with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as held_by_child:
         error = failure(2, die, hosts=3)
         assert select.select([held_by_child], [], [], 60)[0]
-    assert "host 2 of 3 was killed by SIGTERM" in str(error)
+    assert "host 2 of 3 was killed by SIGKILL" in str(error)
 
 
 def test_a_crash_shows_its_line():

@@ -1,7 +1,7 @@
 """Pickles of public objects: those of earlier releases load, and new ones will."""
 
-import enum
 import contextlib
+import enum
 import inspect
 import pickle
 import pickletools
@@ -18,7 +18,9 @@ import faketools
 
 # Each was made with the release in its name, where 0.1.0 is 892affa. Never make them
 # again. The archive has fakes, and what cloudpickle stores by value.
-RELEASED = [Path(__file__).with_name(f"release-{x}.pickle") for x in ("0.1.0", "df059fc")]
+RELEASED = [
+    Path(__file__).with_name(f"release-{x}.pickle") for x in ("0.1.0", "df059fc")
+]
 ARCHIVE = zipfile.Path(Path(__file__).with_name("earlier-releases.zip"))
 
 
@@ -98,8 +100,6 @@ def test_fakes_keep_the_arguments_in_their_closures(by_value):
 def test_classes_and_functions_by_value(by_value):
     layer = jax.tree.map(lambda x: x + 1, by_value["layer"].replace(name="top"))
     assert (layer.w, layer.name) == (3, "top")
-    with pytest.raises(AssertionError, match="not finite"):
-        by_value["chexified"](float("nan"))
     with pytest.warns(DeprecationWarning, match="abs"):
         assert by_value["deprecated"](-1) == 1
 

@@ -3,9 +3,16 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import jax
+
 from faketools._jax.config import global_setting
 from faketools._jax.hooks.patch import changed, wrapped
+from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
+
+_TRACERS_SETTINGS = Name(
+    "interpreters.partial_eval:config", "Where `no_tracing` is tested for a real trace"
+)
 
 
 @contextlib.contextmanager
@@ -42,6 +49,33 @@ def pinned(option: str, value: object) -> Iterator[None]:
     with (
         global_setting(option, value),
         changed(Names.config.member(name), lambda real: _Pinned(real, value)),
+    ):
+        yield
+
+
+class _SettingsWith:
+    """JAX's module of settings, with other objects for some of them."""
+
+    def __init__(self, module: object, **options: object) -> None:
+        vars(self).update(options)
+        self._module = module
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._module, name)
+
+
+@contextlib.contextmanager
+def no_tracing_off_the_fast_path() -> Iterator[None]:
+    """Under `jax.no_tracing`, jit takes any call off its fast path for a new trace.
+
+    This hides the option from all but the module that tests it again as it traces.
+    """
+    with (
+        changed(Names.no_tracing, lambda real: _Pinned(real, False)),
+        changed(
+            _TRACERS_SETTINGS,
+            lambda module: _SettingsWith(module, no_tracing=jax.no_tracing),
+        ),
     ):
         yield
 
