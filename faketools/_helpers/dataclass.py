@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, cast, dataclass_transform, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Format, get_annotations
 
 from faketools._errors import ConstructorError
@@ -345,10 +347,21 @@ def _set_state(
 
 def _make_mappable(cls: Any) -> None:
     _add_methods(cls, _MAPPING_METHODS)
+    if not hasattr(cls, "__array__"):
+        cls.__array__ = _as_one_object
     if not hasattr(cls, "__class_getitem__"):
         cls.__class_getitem__ = classmethod(types.GenericAlias)
     cls.__init__ = _taking_what_dict_takes(cls.__init__, cls)
     _Registration(cls, _register_mapping).keep("__faketools_mapping__")
+
+
+def _as_one_object(
+    instance: object, dtype: object = None, copy: bool | None = None
+) -> NDArray[np.object_]:
+    """As NumPy takes a dict. It would see only the keys, and find instances equal."""
+    array = np.empty((), object)
+    array.fill(instance)
+    return array
 
 
 def _register_mapping(cls: type) -> None:

@@ -390,3 +390,17 @@ def test_a_class_pickled_by_value_works_in_another_process(tmp_path):
         """,
         file,
     )
+
+
+def test_numpy_compares_more_than_the_keys():
+    @faketools.dataclass
+    class Point:
+        x: float
+        y: float
+
+    a, b = Point(x=1, y=2), Point(x=1, y=3)
+    np.testing.assert_array_equal(a, a.replace())
+    assert not np.array_equal(a, b)
+    with pytest.raises(AssertionError):
+        np.testing.assert_array_equal([a, a], [a, b])
+    assert np.array([a, b], object).tolist() == [a, b]
