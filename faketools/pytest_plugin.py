@@ -265,7 +265,7 @@ def _markers_by_place(item: pytest.Item) -> Iterator[list[pytest.Mark]]:
         for cls in node.obj.__mro__ if isinstance(node, pytest.Class) else ():
             own = vars(cls).get("pytestmark", [])
             listed = own if isinstance(own, list) else [own]
-            yield [getattr(mark, "mark", mark) for mark in listed]
+            yield [x.mark if isinstance(x, pytest.MarkDecorator) else x for x in listed]
         yield node.own_markers
 
 

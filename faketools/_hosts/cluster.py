@@ -189,7 +189,7 @@ class Cluster:
             lambda: self._idle() or not failures.may_be_a_symptom(culprit()),
             _FOR_A_CAUSE,
         )
-        if isinstance(reply := culprit().reply, protocol.Raised) and reply.is_exit:
+        if isinstance(reply := culprit().reply, protocol.Raised) and reply.preempted:
             # After notice of preemption, the others may still be saving.
             self._wait(lambda: self._idle() or self._stuck(), _FOR_EXIT)
         self._wait(self._idle, _FOR_NEAR_TIES if culprit().ended_at else patience)

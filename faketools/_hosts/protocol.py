@@ -46,7 +46,7 @@ class Raised(NamedTuple):
     traceback: str
     summary: str
     time: float
-    is_exit: bool = False
+    preempted: bool = False
 
 
 class Program(NamedTuple):

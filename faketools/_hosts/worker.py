@@ -148,13 +148,15 @@ def _noted(note: str) -> Iterator[None]:
 
 
 def _report(error: BaseException, codec: "Codec") -> protocol.Raised:
+    from faketools._hosts.distributed import preempted
+
     now = time.monotonic()
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = users_frames(report.stack)
     summary = "".join(report.format_exception_only()).strip()
     text = "".join(report.format()).rstrip()
-    is_exit = isinstance(error, SystemExit)
-    return protocol.Raised(codec.dumps_exception(error), text, summary, now, is_exit)
+    pickles = codec.dumps_exception(error)
+    return protocol.Raised(pickles, text, summary, now, preempted.is_set())
 
 
 def users_frames(

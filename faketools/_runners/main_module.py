@@ -72,7 +72,8 @@ class Program:
         with open(path, "rb") as file:  # The loader would write a script's bytecode.
             if kind is SourceFileLoader:
                 return compile(file.read(), path, "exec")
-            return pkgutil.read_code(file) or sys.exit(f"faketools: cannot run {path}.")
+            code: CodeType | None = pkgutil.read_code(file)
+        return code or sys.exit(f"faketools: {path} is not for this Python.")
 
 
 def _search_first(folder: str, *, even_if_safe: bool = False) -> None:

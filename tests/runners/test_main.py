@@ -3,6 +3,7 @@
 import py_compile
 import zipfile
 
+import jax
 import pytest
 from support import run_python
 
@@ -83,3 +84,25 @@ def test_an_exit_before_jax_is_no_success(options, code, flags, status):
     found, printed, errors = outcome("-m", "faketools", *options, "-c", program, *flags)
     assert (found, printed) == (status, "early\n")
     assert ("nothing ran under fake_jit" in errors) == (status == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="Needs fake_pod.")
+def test_a_dry_run_on_the_cpus_compiler_reports_after_all_else():
+    program = """if True:
+        import atexit, jax, sys
+        jax.config.update("jax_num_cpu_devices", 4)
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+        total = jax.jit(lambda x: x.sum())(jax.numpy.ones(2**24, device=rows))
+        atexit.register(lambda: print(jax.device_count(), float(total)))
+        sys.exit(0)
+    """
+    options = "--fake-pod=v5e-8", "--compiler=cpu", "--slices=2", "--read-as=7"
+    printed = run_python("-m", "faketools", *options, "-c", program).stdout
+    assert printed.startswith("16 7.0\n2 x v5e-8") and "<lambda>" in printed
+
+
+def test_pytest_as_the_module_has_nothing_to_warn_of(tmp_path):
+    (tmp_path / "test_it.py").write_text("import jax\ndef test(): jax.devices()[2]")
+    command = "-m", "faketools", "--fake-devices=3", "-m", "pytest", "-Werror"
+    assert "1 passed" in run_python(*command, cwd=tmp_path).stdout

@@ -310,7 +310,7 @@ def _pickled_state(value: object) -> dict[str, object]:
         return {".<name>": reduced}
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     fields: dict[str, object] = {
-        ".<arguments>": [each for each in arguments if each is not type(value)]
+        ".<arguments>": [each for each in arguments or () if each is not type(value)]
     }
     if isinstance(state, dict):
         fields |= {f".{name}": field for name, field in state.items()}
