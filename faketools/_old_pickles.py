@@ -37,7 +37,7 @@ _PRIVATE_PARTS = {
     "_dataclass": "_helpers.dataclass",
     "_dataclass_tree": "_helpers.dataclass_pytree",
     "_deprecation": "_helpers.deprecation",
-    "_jax.patches.checks.host_sync": "_jax.hooks.host_sync",
+    "_jax.patches.checks.host_sync": "_asserts.compiled.syncs.watch",
 }
 
 

@@ -104,6 +104,12 @@ def test_classes_and_functions_by_value(by_value):
         assert by_value["deprecated"](-1) == 1
 
 
+def test_a_block_still_checks():
+    block = pickle.loads((ARCHIVE / "df059fc-block.pickle").read_bytes())
+    with pytest.raises(AssertionError, match="1 read of a device value"), block:
+        float(jax.numpy.ones(()))
+
+
 def test_a_fake_that_no_public_function_made():
     own = faketools.Fake("own(", contextlib.nullcontext)
     with pickle.loads(pickle.dumps(own)) as copy:
