@@ -20,8 +20,20 @@ _CUSTOM_CALL_TARGETS = Name(
 )
 
 _TARGET, _BATCHED_TARGET = "faketools_opaque", "faketools_opaque_batched"
+# Shardy keeps the placement of a callback only under one of the names that it knows.
+_CALLBACK = "xla_ffi_python_cpu_callback"
+_PARTITIONED_CALLBACK = "xla_ffi_partitioned_python_cpu_callback"
+_CALLBACKS = {
+    "host_callback": _CALLBACK,
+    **{
+        name.replace("cpu", device): name
+        for name in (_CALLBACK, _PARTITIONED_CALLBACK)
+        for device in ("cpu", "gpu")
+    },
+}
 _IN_TEXT = re.compile(
-    rf'"{_TARGET}\w*"(.*), backend_config=\{{original = (\d+) : i64\}}'
+    rf'"(?:{_TARGET}\w*|{_CALLBACK}|{_PARTITIONED_CALLBACK})"(.*), '
+    r"backend_config=\{index = (\d+) : ui64\}"
 )
 # XLA's passes know these by name, on every platform.
 _BUILT_IN = re.compile(
@@ -44,13 +56,9 @@ class Original(NamedTuple):
 def for_the_cpu(module: Module) -> tuple[Module, list[Original]]:
     """Returns a copy of `module` that a CPU compiles, and what was taken out of it."""
     _register_targets()
-    ir, originals = private.ir, list[Original]()
+    originals = list[Original]()
+    copy = copy_of(module)
     with module.context, module.operation.location:
-        copy = ir.Module.create()
-        for name in module.operation.attributes:
-            copy.operation.attributes[name] = module.operation.attributes[name]
-        for each in module.body.operations:
-            each.operation.clone(ir.InsertionPoint(copy.body))
         for operation in _operations(copy):
             attributes = operation.attributes
             if operation.name in _NOT_ON_CPUS:
@@ -65,6 +73,16 @@ def for_the_cpu(module: Module) -> tuple[Module, list[Original]]:
             elif "algorithm" in attributes and "dot" in operation.name:
                 del attributes["algorithm"]  # A CPU has few of them.
     return copy, originals
+
+
+def copy_of(module: Module) -> Module:
+    with module.context, module.operation.location:
+        copy: Module = private.ir.Module.create()
+        for name in module.operation.attributes:
+            copy.operation.attributes[name] = module.operation.attributes[name]
+        for each in module.body.operations:
+            each.operation.clone(private.ir.InsertionPoint(copy.body))
+    return copy
 
 
 def restored(text: str, originals: list[Original]) -> str:
@@ -133,14 +151,15 @@ def _make_opaque(call: Operation, originals: list[Original]) -> None:
     is_batched = "mhlo.frontend_attributes" in attributes and (
         "num_batch_dims" in attributes["mhlo.frontend_attributes"]
     )
-    number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(originals))
+    number = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), len(originals))
     originals.append(Original(attributes["call_target_name"].value, config))
     target = _BATCHED_TARGET if is_batched else _TARGET
+    target = _CALLBACKS.get(originals[-1].target, target)
     attributes["call_target_name"] = ir.StringAttr.get(target)
     attributes["api_version"] = ir.IntegerAttr.get(
         ir.IntegerType.get_signless(32), _FFI
     )
-    attributes["backend_config"] = ir.DictAttr.get({"original": number})
+    attributes["backend_config"] = ir.DictAttr.get({"index": number})
 
 
 def _config_text(config: object) -> str:

@@ -22,6 +22,9 @@ from faketools._util.arguments import MAX_DEVICES
 _DISTRIBUTED_CLIENT = Name(
     "lib:_jax.get_distributed_runtime_client", "Lets a CPU compile for many devices"
 )
+_COST_ANALYSIS = Name(
+    "lib:_jax.hlo_module_cost_analysis", "Counts a partitioned program's operations"
+)
 _IR_CONTEXT = Name("interpreters.mlir:make_ir_context", "Parses a module")
 
 _lock = threading.Lock()
@@ -46,6 +49,11 @@ class Partitioned:
         modules = self._executable.hlo_modules()
         text = "\n\n".join(module.to_string() for module in modules)
         return opaque.restored(text, self._originals)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """XLA's executable answers this only once it is loaded on devices."""
+        [module] = self._executable.hlo_modules()
+        return dict(_COST_ANALYSIS.value(_client(many=False), module))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executable, name)

@@ -9,13 +9,12 @@ whole value, and the sharding that it would have (`array.py`, `placement.py`,
 JAX traces, differentiates, checks and lowers a program as it would for real devices,
 so types and errors are its own. Beside that lowering we make a *folded* one, which
 computes every shard on one device, and compile that instead (`lowering.py`,
-`executables.py`, `calls.py`). The shardings that the compiler would choose on Auto axes
-come from running its propagation pass on the real lowering (`propagation.py`).
+`executables.py`, `calls.py`). The real lowering goes to XLA's partitioner, which
+decides shardings and donation and answers for collectives and memory (`partitioning`).
 
 Where devices hold different things for the same elements (copies that differ, or the
 parts of an unreduced value), an array is *spread*: beside its buffer it has the whole
 value once for each coordinate on those mesh axes.
 
-Non-goals: the partitioned program, and so its collectives, memory and speed; more than
-one process; and an accelerator's coordinates and layouts.
+Non-goals: running the partitioned program, and so its speed; and more than one process.
 """

@@ -22,8 +22,9 @@ from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
 
 COPIES_WERE_FOLDED = (
-    "it comes from an array whose copies differ between devices, and fake_mesh kept "
-    "only the first copy when that array was moved. Use fake_devices"
+    "it is computed from an array whose copies differ between devices, as after a "
+    "shard_map with check_vma=False, and its value depends on how the compiler shares "
+    "the work out. Find that array with assert_replicas_equal, or use fake_devices"
 )
 
 # Mesh axes, each as its position in the mesh, its name and its size.
@@ -40,6 +41,28 @@ class Label(NamedTuple):
     spread_axes: Axes = ()
 
 
+class Origin(NamedTuple):
+    """The array that a shard's data was cut from, and the copy that was made."""
+
+    whole: "MeshArray"
+    copy: ArrayImpl
+
+
+class _BufferOfShard:
+    """On real devices a shard shares its array's memory, and is deleted with it.
+
+    Only the data of a shard gets here. Other arrays hold their buffer themselves.
+    """
+
+    def __get__(self, array: "MeshArray | None", _: type) -> object:
+        if array is None or array.origin is None:
+            return self
+        whole, copy = array.origin
+        if whole.buffer.is_deleted():
+            copy.delete()
+        return copy
+
+
 class MeshArray(array_type.StandInArray):
     """The methods that are not defined here are those of JAX's own arrays."""
 
@@ -50,6 +73,8 @@ class MeshArray(array_type.StandInArray):
     # Called when JAX is about to compute with an array.
     before_use: ClassVar[Callable[["MeshArray"], None]]
     _npy_value: NDArray[np.generic] | None = None
+    origin: Origin | None = None
+    buffer: ArrayImpl = cast(ArrayImpl, _BufferOfShard())
 
     def __init__(self, buffer: ArrayImpl, label: Label) -> None:
         self.buffer = buffer
@@ -97,6 +122,7 @@ class MeshArray(array_type.StandInArray):
         self._check_if_deleted()
         if is_unreduced(self.sharding):
             raise NotImplementedError("An unreduced array has no one value to fetch.")
+        self.check_is_known()
         if self.is_fully_replicated:
             return cast(NDArray[np.generic], self.buffer._value)
         if self._npy_value is None:
@@ -151,14 +177,11 @@ class MeshArray(array_type.StandInArray):
     def __dlpack_device__(self) -> object:
         return self._only_buffer().__dlpack_device__()
 
-    def spread_over(self, axes: Axes, by_device: jax.Array) -> None:
-        """Notes that what devices hold is not the same along `axes`."""
-        mesh = getattr(self.sharding, "mesh", None)
-        if mesh and set(axes) <= set(all_axes(mesh)):
-            self.by_device = buffer_of(by_device)
-            self.label = self.label._replace(spread_axes=axes)
-        else:
-            mark_unknown(self, frozenset({Aspect.COPIES}))
+    def check_is_known(self) -> None:
+        if Aspect.COPIES in self.label.unknown:
+            raise NotImplementedError(
+                f"fake_mesh does not know this array's value: {COPIES_WERE_FOLDED}."
+            )
 
     def _only_buffer(self) -> ArrayImpl:
         if self.sharding.num_devices > 1:
@@ -212,15 +235,10 @@ def all_axes(mesh: Mesh | AbstractMesh) -> Axes:
     return tuple((i, name, size) for i, (name, size) in enumerate(mesh.shape.items()))
 
 
-def unknown_about(*values: object, spread_kept: bool = False) -> frozenset[Aspect]:
+def unknown_about(*values: object) -> frozenset[Aspect]:
     """Returns what is unknown about anything that is computed from `values`."""
-    unknown: set[Aspect] = set()
-    for array in map(mesh_array_in, values):
-        if array is not None:
-            unknown |= array.label.unknown
-            if array.label.spread_axes and not spread_kept:
-                unknown.add(Aspect.COPIES)
-    return frozenset(unknown)
+    arrays = (array for array in map(mesh_array_in, values) if array is not None)
+    return frozenset().union(*(array.label.unknown for array in arrays))
 
 
 def mark_unknown(value: object, aspects: frozenset[Aspect]) -> None:
@@ -264,8 +282,7 @@ def _placed(aval: Aval, sharding: Sharding, _hides_axes_of_size_one: bool) -> Av
 def _data_of(shard: Shard, whole: MeshArray) -> jax.Array:
     whole._check_if_deleted()
     sharding: Any = whole.sharding
-    if Aspect.COPIES in whole.label.unknown:
-        raise NotImplementedError(f"This shard cannot be read: {COPIES_WERE_FOLDED}.")
+    whole.check_is_known()
     alone = single_device_sharding(shard.device, memory_kind=sharding.memory_kind)
     if is_unreduced(sharding):
         sharding = sharding.update(spec=sharding.spec.partitions)
@@ -280,7 +297,11 @@ def _data_of(shard: Shard, whole: MeshArray) -> jax.Array:
         if _has_no_part(shard.device, whole):
             piece[...] = 0
         label = Label(alone, whole.committed)
-        return from_host(piece, whole.weak_type, label, special_layout(whole.buffer))
+        data = from_host(piece, whole.weak_type, label, special_layout(whole.buffer))
+    array = MeshArray(buffer_of(data), label)
+    array.origin = Origin(whole, array.buffer)
+    del array.buffer
+    return array
 
 
 def _has_no_part(device: jax.Device, whole: MeshArray) -> bool:
@@ -335,8 +356,14 @@ def register_array_type(before_use: Callable[[MeshArray], None]) -> None:
     private.dispatch_registry.register_node(
         MeshArray,
         lambda array: ((array.buffer,), array.label),
-        lambda label, buffers: MeshArray(buffers[0], label),
+        _unflatten,
     )
+
+
+def _unflatten(label: Label, buffers: Sequence[Any]) -> object:
+    """`jax.device_get` of a key comes here with a NumPy array."""
+    [buffer] = buffers
+    return buffer if isinstance(buffer, np.ndarray) else MeshArray(buffer, label)
 
 
 def _from_the_buffer(name: str) -> property:

@@ -9,12 +9,14 @@ import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import NDArray
 
-from faketools._hardware.devices import buffer_sharding, on_stand_ins
+from faketools._hardware.devices import buffer_sharding, hardware_of, on_stand_ins
 from faketools._jax.hooks.array_type import on_assembly
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
+from faketools._jax.releases import partitions
 from faketools._jax.unknowns import Aspect
 from faketools._mesh.array import (
+    Axes,
     Label,
     MeshArray,
     all_axes,
@@ -31,9 +33,14 @@ def assembly_on_stand_ins() -> Iterator[None]:
     with (
         wrapped(Names.batched_device_put, _batched_device_put),
         wrapped(Names.keys_from_shards, _keys_from_single_device_arrays),
-        on_assembly(on_stand_ins, _from_single_device_arrays),
+        on_assembly(_is_ours, _from_single_device_arrays),
     ):
         yield
+
+
+def _is_ours(sharding: Sharding) -> bool:
+    """On the one real device too, a piece may be the data of a shard."""
+    return hardware_of(sharding._internal_device_list[0].client) is not None
 
 
 def _batched_device_put(
@@ -46,7 +53,10 @@ def _batched_device_put(
     **options: object,
 ) -> object:
     if not on_stand_ins(sharding):
-        buffers = [buffer_of(x) for x in xs]
+        buffers: list[object] = [buffer_of(x) for x in xs]
+        if _is_ours(sharding):
+            # A CPU may go on using a NumPy array's memory. A shard or a chip does not.
+            buffers = [x.copy("K") if isinstance(x, np.ndarray) else x for x in buffers]
         return original(aval, sharding, buffers, devices, committed, **options)
     return _assemble(aval, Label(sharding, committed), xs, devices)
 
@@ -58,6 +68,8 @@ def _assemble(
     devices: Sequence[jax.Device],
 ) -> jax.Array:
     """Joins one piece for each device. Its value is that of the first copies."""
+    if source := _array_of(pieces, devices, aval, label.sharding):
+        return MeshArray(source[0].buffer, label)
     indices = label.sharding.devices_indices_map(aval.shape)
     whole = np.empty(aval.shape, aval.dtype)
     piece_on = dict(zip(devices, pieces, strict=True))
@@ -80,6 +92,53 @@ def _assemble(
     return array
 
 
+def _array_of(
+    pieces: Sequence[jax.Array],
+    devices: Sequence[jax.Device],
+    aval: jax.core.ShapedArray,
+    sharding: Sharding,
+) -> list[MeshArray]:
+    """Returns the array, if any, whose very shards these are. They share its memory."""
+    origins = [x.origin if type(x) is MeshArray else None for x in pieces]
+    if not origins[0] or not on_stand_ins(sharding):
+        return []
+    whole = origins[0].whole
+    is_same = (
+        all(each and each.whole is whole for each in origins)
+        and whole.is_one_buffer
+        and (whole.shape, whole.weak_type) == (aval.shape, aval.weak_type)
+        and whole.sharding.is_equivalent_to(sharding, whole.ndim)
+        and all(x.device == d for x, d in zip(pieces, devices, strict=True))
+    )
+    return [whole] if is_same else []
+
+
+def spread_over(array: MeshArray, axes: Axes, by_device: jax.Array) -> None:
+    """Notes that what devices hold is not the same along `axes`."""
+    sharding = array.sharding
+    if not isinstance(sharding, jax.NamedSharding) or not (
+        set(axes) <= set(all_axes(sharding.mesh))
+    ):
+        mark_unknown(array, frozenset({Aspect.COPIES}))
+    if Aspect.COPIES in array.label.unknown:
+        return
+    array.by_device = buffer_of(by_device)
+    array.label = array.label._replace(spread_axes=axes)
+    if any(name in _split_over(sharding) for _, name, _ in axes):
+        # Along such an axis each device has the shard of its own copy.
+        aval = jax.core.ShapedArray(array.shape, array.dtype, array.weak_type)
+        label = array.label._replace(spread_axes=())
+        joined = _assemble(aval, label, array._arrays, sharding._device_assignment)
+        unknown = array.label.unknown
+        vars(array).clear()
+        vars(array).update(vars(joined))
+        mark_unknown(array, unknown)
+
+
+def _split_over(sharding: Sharding) -> list[object]:
+    return jax.tree.leaves(partitions(cast(jax.NamedSharding, sharding).spec))
+
+
 def _keep_copies(
     array: MeshArray,
     first: NDArray[np.generic],
@@ -92,7 +151,7 @@ def _keep_copies(
     axes = tuple(
         (position, name, size)
         for position, name, size in all_axes(sharding.mesh)
-        if size > 1 and name not in jax.tree.leaves(tuple(sharding.spec.partitions))
+        if size > 1 and name not in _split_over(sharding)
     )
     by_device = np.broadcast_to(first, (*(a[2] for a in axes), *first.shape)).copy()
     indices = sharding.devices_indices_map(first.shape)
@@ -101,7 +160,7 @@ def _keep_copies(
             coordinates = (position[axis[0]] for axis in axes)
             by_device[*coordinates, *indices[device]] = others[device]
     where = Label(buffer_sharding(sharding), True)
-    array.spread_over(axes, from_host(by_device, array.weak_type, where))
+    spread_over(array, axes, from_host(by_device, array.weak_type, where))
 
 
 def _from_single_device_arrays(

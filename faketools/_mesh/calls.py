@@ -1,5 +1,6 @@
 """Runs a folded executable, and notes on its results what the devices would hold."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -22,7 +23,10 @@ from faketools._mesh.array import (
     mesh_array_in,
     unknown_about,
 )
+from faketools._mesh.assembly import spread_over
 from faketools._mesh.executables import FoldedExecutable, Variant
+from faketools._mesh.lowering import Doubt
+from faketools._mesh.placement import changes_devices
 
 
 @contextlib.contextmanager
@@ -40,7 +44,7 @@ def _fast_path(original: Callable[..., FastPath], *fields: object) -> FastPath |
     executable: object = data.xla_executable
     if not isinstance(executable, FoldedExecutable):
         return data
-    if executable.plain.folded.extra_avals or executable.variants:
+    if executable.needed_python:
         return None
     return data._replace(
         xla_executable=executable.plain.executable,
@@ -68,21 +72,27 @@ def _run(call: Call, *args: object) -> list[object]:
     executable: FoldedExecutable = call.xla_executable
     used = [x for i, x in enumerate(args) if i in call.kept_var_idx]
     used += call.mut.in_mut if call.mut else []
+    has_moved = False
     for value, sharding in zip(used, call.in_handler.in_shardings, strict=True):
         if type(value) is jax.Ref and on_stand_ins(sharding):
             _make_replaceable(value)
+        has_moved = has_moved or changes_devices(value, sharding)
     arrays = enumerate(map(mesh_array_in, used))
     spread = {i: x for i, x in arrays if x is not None and x.label.spread_axes}
-    exact = executable.variant(
+    variant = executable.variant(
         tuple((i, x.label.spread_axes) for i, x in spread.items())
     )
-    unknown = unknown_about(*used, spread_kept=exact is not None)
-    if executable.is_guess:
+    unknown = unknown_about(*used)
+    if executable.decisions.is_guess:
         unknown |= {Aspect.SHARDING}
 
-    variant = exact or executable.plain
-    added = [array.by_device for array in spread.values()] if exact else []
+    added, tokens = [x.by_device for x in spread.values()], len(call.ordered_effects)
+    to_delete = _buffers_to_delete(used, [i - tokens for i in variant.to_delete])
     results, extra = _execute(call, variant, args, added)
+    for buffer in to_delete:
+        buffer.delete()
+    # The transfer guard sees a move only in Python, and may be on in a later call.
+    executable.needed_python = bool(added or extra or variant.to_delete or has_moved)
 
     # The program's outputs are its results and the new values of its Refs.
     outputs = results
@@ -90,15 +100,37 @@ def _run(call: Call, *args: object) -> list[object]:
         returned = iter(results)
         outputs = [next(returned) if i is None else used[i] for i in call.mut.out_mut]
     if unknown:
-        chosen = executable.chosen[len(call.ordered_effects) :]
-        for each, is_chosen in zip(outputs, chosen, strict=True):
+        for each, is_chosen in zip(outputs, executable.chosen[tokens:], strict=True):
             mark_unknown(each, unknown if is_chosen else unknown - {Aspect.SHARDING})
-    spreads = variant.folded.spread_results, extra[::2], extra[1::2]
-    for (index, axes), by_device, differs in zip(*spreads, strict=True):
-        with jax.transfer_guard("allow"):
+    with jax.transfer_guard("allow"):
+        doubt = variant.folded.doubt
+        if doubt is not Doubt.NONE and extra.pop():
+            for index, each in enumerate(outputs, tokens):
+                if doubt is Doubt.ALL or executable.decisions.exchanged(index):
+                    mark_unknown(each, frozenset({Aspect.COPIES}))
+        spreads = variant.folded.spread_results, extra[::2], extra[1::2]
+        for (index, axes), by_device, differs in zip(*spreads, strict=True):
             if differs and (array := mesh_array_in(outputs[index])) is not None:
-                array.spread_over(axes, by_device)
+                spread_over(array, axes, by_device)
     return results
+
+
+def _buffers_to_delete(
+    used: Sequence[object], donated: Sequence[int]
+) -> list[jax.Array]:
+    """An argument that is not on the mesh yet is copied there, and so survives."""
+    if not donated:
+        return []
+    buffers = [None if x is None else x.buffer for x in map(mesh_array_in, used)]
+    uses = collections.Counter(map(id, buffers))
+    found = {i: buffer for i in donated if (buffer := buffers[i]) is not None}
+    for index, buffer in found.items():
+        if uses[id(buffer)] > 1:
+            raise jax.errors.JaxRuntimeError(
+                "INVALID_ARGUMENT: Attempt to donate a buffer that the same call uses "
+                f"twice, as flattened argument {index} and another. Copy one of them."
+            )
+    return list(found.values())
 
 
 def _execute(

@@ -8,7 +8,7 @@ from jax import lax
 
 from faketools._jax.compiled.fake_programs import SCOPE
 from faketools._jax.types import Aval, Jaxpr
-from faketools._mesh.lowering import Results, Spread
+from faketools._mesh.lowering import Doubt, Results, Spread
 from faketools._replicas.stacked import blocks, whole_program
 from faketools._replicas.stacked.values import Axis, Stacked, whole_axes
 from faketools._util.prng_keys import is_key, is_key_dtype
@@ -22,18 +22,25 @@ def fold(
         _stacked(spreads[i], aval) if i in spreads else whole_program.unfolded(x, aval)
         for i, (x, aval) in enumerate(zip(args, jaxpr.in_avals, strict=True))
     ]
+    drift = whole_program.Drift()
     with jax.named_scope(SCOPE):
-        values = whole_program.evaluate(jaxpr, inputs, platform)
+        values = whole_program.evaluate(jaxpr, inputs, platform, drift)
     results = list(zip(values, jaxpr.out_avals, strict=True))
-    return Results(
-        [whole_program.folded(*each) for each in results],
-        {
-            index: _spread(value, aval)
-            for index, (value, aval) in enumerate(results)
-            if (value.axes or blocks.unreduced_axes(aval))
-            and value.array.dtype != jax.dtypes.float0
-        },
-    )
+    spread = {
+        index: _spread(value, aval)
+        for index, (value, aval) in enumerate(results)
+        if (value.axes or blocks.unreduced_axes(aval))
+        and value.array.dtype != jax.dtypes.float0
+    }
+    wholes = [whole_program.folded(*each) for each in results]
+    if not (drift.is_lost or drift.is_computed_with):
+        return Results(wholes, spread, Doubt.NONE, None)
+    # The arguments and results too, since nothing is seen of the inside of a loop.
+    seen = [*zip(inputs, jaxpr.in_avals, strict=True), *results]
+    copies = [*drift.sources, *((x, blocks.copy_axes(x, aval)) for x, aval in seen)]
+    flags = [_differs(value, axes) for value, axes in copies if axes]
+    doubt = Doubt.ALL if drift.is_lost else Doubt.EXCHANGED
+    return Results(wholes, spread, doubt, jnp.array([False, *flags]).any())
 
 
 def _stacked(spread: Spread, aval: Aval) -> Stacked:
@@ -52,6 +59,14 @@ def _spread(value: Stacked, aval: Aval) -> tuple[Spread, jax.Array]:
     spread = Spread(tuple((a.position, a.name, a.size) for a in axes), by_device)
     if blocks.unreduced_axes(aval):
         return spread, jnp.array(True)
-    first = value.without(axes).over(axes)
-    same = lax.eq(by_device, first) | (jnp.isnan(by_device) & jnp.isnan(first))
-    return spread, ~same.all()
+    return spread, _differs(value, axes)
+
+
+def _differs(value: Stacked, along: Sequence[Axis]) -> jax.Array:
+    if value.array.dtype == jax.dtypes.float0:
+        return jnp.array(False)
+    if is_key(value.array):
+        value = Stacked(jax.random.key_data(value.array), value.axes)
+    axes = whole_axes([value])
+    each, first = value.over(axes), value.without(along).over(axes)
+    return ~(lax.eq(each, first) | (jnp.isnan(each) & jnp.isnan(first))).all()

@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 
+from faketools._errors import UnsupportedJaxError
+from faketools._hardware import partitioner
 from faketools._hardware.devices import hardware_of
-from faketools._jax import meshes
+from faketools._jax import jaxprs, meshes
 from faketools._jax.compiled.types import LoweringResult, Module
 from faketools._jax.hooks.lowering import Rules, on_lowering, overriding
 from faketools._jax.hooks.patch import wrapped
@@ -20,15 +24,17 @@ from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
 from faketools._mesh import accelerator
 from faketools._mesh.array import Axes
+from faketools._mesh.partitioning import callbacks
 
 # JAX cannot lower these for a CPU. The engine runs them, so a placeholder will do.
 _NOT_FOR_CPUS = (
-    "pbroadcast_p",
-    "pbroadcast_dynamic_p",
-    "pbroadcast_start_p",
-    "precv_p",
-    "psend_p",
+    "pbroadcast",
+    "pbroadcast_dynamic",
+    "pbroadcast_start",
+    "precv",
+    "psend",
 )
+_CALLS_BACK = re.compile("@CustomSPMDPartitioning|@InspectSharding")
 
 # Options of a lowering with an entry for each value, and what an added value gets.
 _FOR_EACH_ARGUMENT = {
@@ -55,10 +61,23 @@ class Spread(NamedTuple):
     by_device: jax.Array
 
 
+class Doubt(enum.Enum):
+    """Which results may differ from those of real devices, if copies differ in fact."""
+
+    NONE = enum.auto()
+    # Copies were computed with where the partitioner, not the user, splits the work.
+    EXCHANGED = enum.auto()
+    # Copies went to another mesh, and only the first was kept.
+    ALL = enum.auto()
+
+
 class Results(NamedTuple):
     wholes: list[jax.Array]
     # By index of result. The flag says whether devices differ in fact.
     spreads: dict[int, tuple[Spread, jax.Array]]
+    doubt: Doubt
+    # Whether any copies differ in fact. It is left out if there is no doubt.
+    has_drifted: jax.Array | None
 
 
 # Applies a jaxpr to whole arrays, some of which (by index) are spread.
@@ -71,7 +90,8 @@ class Folded(NamedTuple):
     """What is compiled in place of a program.
 
     After the program's arguments it takes `by_device` of those that are spread. After
-    its results it gives `by_device` and the flag of each in `spread_results`.
+    its results it gives `by_device` and the flag of each in `spread_results`, and then
+    `has_drifted` if there is a doubt.
     """
 
     module: Module | None
@@ -79,14 +99,16 @@ class Folded(NamedTuple):
     keepalive: object = None
     spread_results: SpreadValues = ()
     extra_avals: Sequence[Aval] = ()
+    doubt: Doubt = Doubt.NONE
 
 
 class Program(NamedTuple):
     folded: Folded
-    # Folds again for spread arguments. It gives None if JAX has dropped the jaxpr.
-    refold: Callable[[SpreadValues], Folded | None]
-    # Whether real devices would choose shardings with Shardy, as we do.
-    uses_shardy: bool
+    # Folds again, for spread arguments or with what the partitioner has said.
+    refold: Callable[[SpreadValues], Folded]
+    listeners: callbacks.Listeners | None
+    # The platform whose operations the real module has.
+    platform: str
 
 
 _programs: weakref.WeakKeyDictionary[Module, Program] = weakref.WeakKeyDictionary()
@@ -140,37 +162,39 @@ def _lower(
         or options["lowering_parameters"].for_export
     ):
         return original(name, jaxpr, **options)
-    has_primitive = private.jaxpr_has_primitive
-    needs_folding = options.get("num_partitions", 1) > 1 or has_primitive(
-        jaxpr.jaxpr, "shard_map"
-    )
+    count = options.get("num_partitions", 1)
+    primitives = {each.primitive.name for each in jaxprs.equations(jaxpr)}
+    needs_folding = count > 1 or "shard_map" in primitives
     if platform == "cpu" and not needs_folding:
         return original(name, jaxpr, **options)
-    with _shardy_on() as was_on:
-        placeholders = _placeholders() if platform == "cpu" else ()
-        real = original(name, jaxpr, **overriding(options, placeholders))
+    listeners = callbacks.Listeners(jaxpr) if callbacks.first_in(jaxpr) else None
+    refusal = partitioner.refusal(count)
+    with _shardy_on() if refusal else contextlib.nullcontext():
+        rules = _placeholders() if platform == "cpu" else ()
+        real = original(
+            name,
+            listeners.jaxpr if listeners else jaxpr,
+            **overriding(_with_devices(options) if listeners else options, rules),
+        )
+    if listeners and refusal and _CALLS_BACK.search(str(real.module)):
+        raise UnsupportedJaxError(
+            "custom_partitioning, inspect_array_sharding and partitioned callbacks "
+            f"need the partitioner. {refusal}."
+        )
     if platform != "cpu":
         rules = accelerator.lowering_rules(platform)
         options = {**overriding(options, rules), "platforms": ("cpu",)}
-    if has_primitive(jaxpr.jaxpr, "custom_partitioning") and (
-        "@CustomSPMDPartitioning" in str(real.module)
-    ):
-        raise NotImplementedError(
-            "fake_mesh cannot run the rule of a custom_partitioning, which only the "
-            "compiler's partitioner calls. Use fake_devices, or a shard_map."
-        )
-    # JAX keeps the module while the jaxpr lives, so the reverse would keep both.
-    weak_jaxpr = weakref.ref(jaxpr)
+    # JAX keeps the module while the jaxpr lives, so to hold that would keep both.
+    twin = callbacks.with_equations(jaxpr, jaxpr.eqns)
 
-    def fold_for(spread: SpreadValues) -> Folded | None:
-        if (source := weak_jaxpr()) is None:
-            return None
+    def fold_for(spread: SpreadValues) -> Folded:
+        source = listeners.for_folding() if listeners else twin
         if not needs_folding:
             with _no_warning_on_donation(options["donated_args"]):
                 lowered = original(name, source, **options)
             return Folded(lowered.module, lowered.host_callbacks, lowered.keepalive)
         folding = functools.partial(fold, platform=platform)
-        on_one, spread_results = _trace(folding, source, options, spread)
+        on_one, spread_results, doubt = _trace(folding, source, options, spread)
         with meshes.no_mesh(), _no_warning_on_donation(options["donated_args"]):
             lowered = original(name, on_one, **_for_one_device(on_one, options))
         return Folded(
@@ -179,11 +203,29 @@ def _lower(
             lowered.keepalive,
             spread_results,
             on_one.out_avals[len(source.out_avals) :],
+            doubt,
         )
 
-    folded = cast(Folded, fold_for(()))
-    _programs[real.module] = Program(folded, fold_for, was_on)
+    folded = fold_for(())
+    # These collectives are a GPU's, whatever the devices say.
+    is_foreign = platform == "cpu" and primitives & {
+        *_NOT_FOR_CPUS,
+        "ragged_all_to_all",
+    }
+    _programs[real.module] = Program(
+        folded, fold_for, listeners, "cuda" if is_foreign else platform
+    )
     return real._replace(host_callbacks=list(folded.callbacks))
+
+
+def _with_devices(options: dict[str, Any]) -> dict[str, Any]:
+    """To inspect a sharding takes devices. For a partitioned callback, any will do."""
+    context = options["axis_context"]
+    if context.device_assignment is not None:
+        return options
+    devices = tuple(options["backend"].devices()[: context.num_devices])
+    context = dataclasses.replace(context, device_assignment=devices)
+    return {**options, "axis_context": context}
 
 
 @contextlib.contextmanager
@@ -197,17 +239,17 @@ def _no_warning_on_donation(donated: Sequence[bool]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _shardy_on() -> Iterator[bool]:
+def _shardy_on() -> contextlib.AbstractContextManager[object]:
+    """Without the partitioner, only Shardy's shardings can be read and propagated."""
     if getattr(jax.config, "jax_use_shardy_partitioner", True):
-        yield True
-        return
-    with private.use_shardy_partitioner(True):
-        yield False
+        return contextlib.nullcontext()
+    switch: contextlib.AbstractContextManager[object]
+    switch = private.use_shardy_partitioner(True)
+    return switch
 
 
 def _placeholders() -> Rules:
-    found = (Names.collectives.member(name) for name in _NOT_FOR_CPUS)
+    found = (Names.collectives.member(f"{name}_p") for name in _NOT_FOR_CPUS)
     return tuple((each.value, _placeholder) for each in found if each.exists)
 
 
@@ -218,7 +260,7 @@ def _placeholder(
     if context.tokens_in.effects():
         context.set_tokens_out(context.tokens_in)
     return private.custom_call(
-        str(context.primitive),
+        f"collective_{context.primitive}",
         result_types=[to_type(aval) for aval in context.avals_out],
         operands=operands,
     ).results
@@ -226,30 +268,31 @@ def _placeholder(
 
 def _trace(
     fold: Fold, jaxpr: Jaxpr, options: dict[str, Any], spread: SpreadValues
-) -> tuple[Jaxpr, SpreadValues]:
+) -> tuple[Jaxpr, SpreadValues, Doubt]:
     avals = [_without_mesh(aval) for aval in options["in_avals"]]
     # Hoisted constants come first. They stay arguments, though they are not read.
     first, count = options["num_const_args"], len(avals)
     for index, axes in spread:
         data = private.physical_aval(avals[index])
         avals.append(meshes.retyped(data, (*(axis[2] for axis in axes), *data.shape)))
-    spread_results = []
+    spread_results, doubt = [], Doubt.NONE
 
     def on_one_device(*args: jax.Array) -> list[jax.Array]:
+        nonlocal doubt
         pairs = zip(spread, args[count:], strict=True)
         spreads = {i - first: Spread(axes, by_device) for (i, axes), by_device in pairs}
-        wholes, results = fold(jaxpr, args[first:count], spreads)
+        wholes, results, doubt, has_drifted = fold(jaxpr, args[first:count], spreads)
         for index, ((axes, by_device), differs) in results.items():
             spread_results.append((index, axes))
             wholes += [by_device, differs]
-        return wholes
+        return wholes if has_drifted is None else [*wholes, has_drifted]
 
     debug_info = jaxpr.jaxpr.debug_info.with_unknown_names()
     function = private.wrap_init(on_one_device, debug_info=debug_info)
     trace = private.trace_to_jaxpr_dynamic
     with meshes.no_mesh():
         traced, _, constants = trace(function, avals, lower=True)
-    return type(jaxpr)(traced, constants), tuple(spread_results)
+    return type(jaxpr)(traced, constants), tuple(spread_results), doubt
 
 
 def _without_mesh(aval: Aval) -> Aval:
@@ -270,6 +313,9 @@ def _for_one_device(jaxpr: Jaxpr, options: dict[str, Any]) -> dict[str, object]:
             options["lowering_parameters"], hoist_constants_as_args=False
         ),
     }
+    if not options["all_default_mem_kind"]:
+        # On one device JAX may pair buffers in different memories, and XLA aborts.
+        changed["donated_args"] = [False] * len(options["donated_args"])
     if "out_avals" in options:
         changed["out_avals"] = jaxpr.out_avals
     for name in ("arg_shardings", "result_shardings"):

@@ -16,18 +16,26 @@ from faketools._hardware.devices import StandIn, buffer_sharding, on_stand_ins
 from faketools._jax.compiled.types import Transfer
 from faketools._jax.hooks import transfers
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
+from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
 from faketools._mesh.array import (
+    COPIES_WERE_FOLDED,
     Label,
     MeshArray,
     from_host,
+    is_unreduced,
     mark_unknown,
     mesh_array_in,
     special_layout,
     unknown_about,
+)
+from faketools._mesh.assembly import spread_over
+
+_RESHARD_ON_THE_HOST = Name(
+    "array:shard_sharded_device_array_slow_path", "Chooses the copies that are moved"
 )
 
 
@@ -43,7 +51,7 @@ def _shard_args(
     if jax.config.jax_transfer_guard_device_to_device not in (None, "allow"):
         # Where real devices would move data, a copy lets the guard notice.
         copy_semantics = [
-            _always_copy() if _changes_devices(x, s) else copy
+            _always_copy() if changes_devices(x, s) else copy
             for x, s, copy in zip(args, shardings, copy_semantics, strict=True)
         ]
     # Keys and Refs come back here with the array inside them.
@@ -58,10 +66,11 @@ def _always_copy() -> object:
     return private.ArrayCopySemantics.ALWAYS_COPY
 
 
-def _changes_devices(value: object, target: Sharding) -> bool:
+def changes_devices(value: object, target: Sharding) -> bool:
     return (
         on_stand_ins(target)
         and isinstance(value, jax.Array)
+        and type(value) is not jax.Ref
         and value.sharding._internal_device_list != target._internal_device_list
     )
 
@@ -126,7 +135,7 @@ def _reorder(
     aval = private.update_dp_aval(jax.typeof(x), sharding)
     move = private.Transfer(x, sharding, aval, True, copy)
     with jax.transfer_guard_device_to_device("allow"):  # Real devices run a program.
-        result = _carry_out(move, keeps_sharding=False)
+        result = _carry_out(move, keeps_sharding=False, by_a_program=True)
     # That program reuses a donated array if its shards keep their size.
     before, after = (math.prod(s.shard_shape(x.shape)) for s in (x.sharding, sharding))
     if copy.name == "DONATE_INPUT" and before == after:
@@ -134,22 +143,50 @@ def _reorder(
     return result
 
 
-def _carry_out(move: Transfer, *, keeps_sharding: bool) -> object:
+def _carry_out(
+    move: Transfer, *, keeps_sharding: bool, by_a_program: bool = False
+) -> object:
     """Makes a transfer that JAX has planned, and passes on what is unknown."""
     source, copy = move.x, move.copy_semantics
     stays = getattr(source, "sharding", None) == move.s
     if isinstance(source, jax.Array) and not stays:
         # Other devices get their own memory, which outlives a donation of this one.
         copy = _always_copy()
+    before, unknown = mesh_array_in(source), unknown_about(source)
+    if before is not None and not on_stand_ins(move.s):
+        before.check_is_known()  # An array on a real device cannot carry the mark.
+    if before is not None and before.label.spread_axes and not stays:
+        if is_unreduced(before.sharding) or source is not before:
+            if not on_stand_ins(move.s):
+                raise NotImplementedError(f"It cannot be moved: {COPIES_WERE_FOLDED}.")
+            unknown |= {Aspect.COPIES}
+        elif not by_a_program or before.is_fully_replicated:
+            return _with_copies_moved(before, move, by_a_program)
+        else:
+            unknown |= {Aspect.COPIES}
     data = _in_layout_for(source, move.s) if type(source) is MeshArray else source
     [buffer] = private.shard_args([move.s], [None], [copy], [data])
     result = move.result_handler(buffer)
-    unknown = unknown_about(source, spread_kept=stays)
     mark_unknown(result, unknown if keeps_sharding else unknown - {Aspect.SHARDING})
-    before, after = mesh_array_in(source), mesh_array_in(result)
+    after = mesh_array_in(result)
     if stays and before is not None and after is not None and before.label.spread_axes:
-        after.spread_over(before.label.spread_axes, before.by_device)
+        spread_over(after, before.label.spread_axes, before.by_device)
     return result
+
+
+def _with_copies_moved(array: MeshArray, move: Transfer, by_a_program: bool) -> object:
+    """Gives each device the copy that JAX would send it, where copies differ."""
+    wanted = move.s.devices_indices_map(array.shape)
+    shards = array.addressable_shards
+    if by_a_program:  # Every device has all that it needs.
+        own = {shard.device: shard.data._value for shard in shards}
+        pieces = [own[device][index] for device, index in wanted.items()]
+    elif [shard.index for shard in shards] == list(wanted.values()):
+        pieces = [shard.data for shard in shards]
+    else:
+        moved = _RESHARD_ON_THE_HOST.value(array, list(wanted), wanted.values(), move.s)
+        return moved if type(moved) is MeshArray else move.result_handler(moved)
+    return private.batched_device_put(move.aval, move.s, pieces, list(wanted))
 
 
 def _in_layout_for(array: MeshArray, target: Sharding) -> object:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import jax
 
-from faketools._hardware import devices
+from faketools._hardware import devices, partitioner
 from faketools._jax import unknowns
 from faketools._jax.names import private
 from faketools._jax.unknowns import Aspect
@@ -77,13 +77,9 @@ def _why_unknown(subject: object, aspect: Aspect) -> str | None:
     return None
 
 
-_RUNS_ON_ONE_DEVICE = (
-    "fake_mesh compiles for one device, so the program has no collectives and not the "
-    "memory use of real devices. Use fake_devices or fake_pod"
-)
 _SHARDING_WAS_GUESSED = (
-    "the compiler chooses this sharding on Auto axes, and fake_mesh could not follow "
-    "its choice with the Shardy partitioner. Use fake_devices or fake_pod"
+    "the compiler chooses this sharding on Auto axes, and on this JAX fake_mesh cannot "
+    "ask it about so many devices. Use JAX 0.12 or later, or a smaller mesh"
 )
 
 
@@ -91,12 +87,14 @@ def _why_unknown_of_program(
     program: jax.stages.Lowered | jax.stages.Compiled, aspect: Aspect
 ) -> str | None:
     if isinstance(program, jax.stages.Lowered):
-        is_folded = lowering.program_of(program._lowering.stablehlo()) is not None
-    else:
-        executable = getattr(program._executable, "xla_executable", None)
-        if not isinstance(executable, executables.FoldedExecutable):
+        module = program._lowering.stablehlo()
+        if aspect is not Aspect.COMPILED or lowering.program_of(module) is None:
             return None
-        if aspect is Aspect.SHARDING and executable.is_guess:
-            return _SHARDING_WAS_GUESSED
-        is_folded = executable.program is not None
-    return _RUNS_ON_ONE_DEVICE if aspect is Aspect.COMPILED and is_folded else None
+        count = module.operation.attributes["mhlo.num_partitions"].value
+        return partitioner.refusal(count)
+    executable = getattr(program._executable, "xla_executable", None)
+    if not isinstance(executable, executables.FoldedExecutable):
+        return None
+    if aspect is Aspect.SHARDING and executable.decisions.is_guess:
+        return _SHARDING_WAS_GUESSED
+    return executable.decisions.refusal if aspect is Aspect.COMPILED else None

@@ -112,8 +112,6 @@ ANSWERED = {
     "unreplicate": lambda bad: ft.assert_trees_all_equal(
         ft.unreplicate(ft.replicate(VALUE)), VALUE + bad
     ),
-}
-ANSWERED_OR_REFUSED = {
     "donated": lambda bad: donated(unsplit if bad else jnp.sin),
     "layout_preserved": lambda bad: ft.assert_layout_preserved(
         jax.jit(jnp.sin, donate_argnums=0), by_columns(on("a")) if bad else on("a")
@@ -121,11 +119,12 @@ ANSWERED_OR_REFUSED = {
     "matmul_dtype": lambda bad: ft.assert_matmul_dtype(
         lowered_square(), "bfloat16" if bad else "float32"
     ),
+    "collectives": lambda bad: ft.assert_collectives(
+        lowered_sum().compile(), all_reduce=1 - bad
+    ),
+    "memory": lambda bad: ft.assert_max_memory(lowered_sum(), 32 if bad else 200),
 }
 REFUSED = {
-    "collectives": lambda: ft.assert_collectives(lowered_sum()),
-    "collectives_of": lambda: ft.collectives_of(lowered_sum().compile()),
-    "memory": lambda: ft.assert_max_memory(lowered_sum(), "1GiB"),
     "portable": lambda: ft.assert_executable_portable(jax.jit(jnp.sum), on("a")),
     "reload": lambda: ft.reload_executable(lowered_sum().compile(), jax.devices()),
 }
@@ -141,15 +140,12 @@ def verdict(check, *args):
     return "passed"
 
 
-@pytest.mark.parametrize("name", [*ANSWERED, *ANSWERED_OR_REFUSED])
+@pytest.mark.parametrize("name", ANSWERED)
 def test_gives_the_verdict_of_real_devices(name):
-    check = (ANSWERED | ANSWERED_OR_REFUSED)[name]
-    with ft.fake_devices(8):
-        assert [verdict(check, bad) for bad in (0, 1)] == ["passed", "failed"]
-    with ft.fake_mesh(8):
-        for bad, real in enumerate(["passed", "failed"]):
-            fake = verdict(check, bad)
-            assert fake == real or (name not in ANSWERED and "fake_devices" in fake)
+    for fake in ft.fake_devices, ft.fake_mesh:
+        with fake(8):
+            verdicts = [verdict(ANSWERED[name], bad) for bad in (0, 1)]
+            assert verdicts == ["passed", "failed"]
 
 
 @pytest.mark.parametrize("name", REFUSED)

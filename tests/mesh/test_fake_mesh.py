@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.experimental import mesh_utils
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 from support import run_code
 
@@ -180,10 +179,13 @@ def test_a_repeated_call_takes_the_fast_path(grid):
     np.testing.assert_array_equal(state[0], VALUE * 8)
 
 
-def test_the_compiled_program_does_not_grow_with_the_mesh():
+def test_the_program_that_runs_does_not_grow_with_the_mesh():
     def lines(n):
         with ft.fake_mesh(n):
-            return compiled_text(total, n).count("\n")
+            executable = (
+                jax.jit(lambda: total(n)).lower().compile().runtime_executable()
+            )
+            return executable.plain.executable.hlo_modules()[0].to_string().count("\n")
 
     assert lines(4096) <= 2 * lines(64)
 
@@ -197,52 +199,10 @@ def test_recompiles_when_real_devices_would(grid):
         turn(turn(on(grid, "a", "b")))
 
 
-@pytest.mark.skipif(
-    jax.__version_info__ >= (0, 11), reason="Shardy is the only partitioner."
-)
-def test_a_sharding_of_the_older_partitioner_is_refused(grid):
-    jax.config.update("jax_use_shardy_partitioner", False)
-    try:
-        x = on(grid, "a", "b")
-        step = jax.jit(lambda x: x + 1)
-        with ft.assert_max_compiles(n=1):
-            chosen = step(step(x))
-        given = jax.jit(abs, out_shardings=x.sharding)(chosen)
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", True)
-    ft.assert_tree_sharding(given, P("a", "b"))
-    with pytest.raises(ft.MisuseError, match="fake_devices"):
-        ft.assert_tree_sharding(chosen + 1, P("a", "b"))
-
-
-def test_copies_that_differ_are_found_and_if_lost_are_refused(grid):
-    first_row = jax.jit(over(grid, lambda x: x[0], P(), check_vma=False))
-    ft.assert_replicas_equal(first_row(on(grid, "a", value=VALUE * 0)))
-    differing = first_row(on(grid, "a"))
-    moved = on(grid, "b", value=differing)
-    for check in ft.assert_replicas_equal, lambda x: ft.assert_trees_all_close(x, x[:]):
-        with pytest.raises(ft.MisuseError, match="fake_devices"):
-            check(moved + 1)
-    with pytest.raises(NotImplementedError, match="first copy"):
-        moved.addressable_data(2)
-    with pytest.raises(AssertionError) as caught:
-        ft.assert_replicas_equal(differing + 1)
-    assert not isinstance(caught.value, ft.MisuseError)
-
-
 def test_the_lowered_text_is_that_of_real_devices(grid):
     summed = jax.jit(over(grid, lambda x: lax.psum(x, "a"), P()))
     assert "all_reduce" in summed.lower(on(grid, "a")).as_text()
     assert jax.export.export(summed)(on(grid, "a")).nr_devices == 8
-
-
-def test_a_custom_partitioning_rule_is_not_skipped_silently(grid):
-    double = custom_partitioning(lambda x: x * 2)
-    double.def_partition(partition=lambda *_: None, sharding_rule="i j -> i j")
-    with pytest.raises(NotImplementedError, match="custom_partitioning"):
-        jax.jit(double)(on(grid, "a"))
-    in_a_map = jax.jit(over(grid, double, check_vma=False))
-    np.testing.assert_array_equal(in_a_map(on(grid, "a")), VALUE * 2)
 
 
 def test_chexify_checks_each_block(grid):

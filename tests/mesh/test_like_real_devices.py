@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import pickle
 import random
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 from jax import P, lax, make_array_from_single_device_arrays
 from jax.experimental import multihost_utils
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -243,6 +246,142 @@ def donation():
 
 
 @case
+def donation_goes_by_shards():
+    whole, deleted = put().sharding, []
+    for function in (lambda x: x + 1), (lambda x: x[:2] + 1), (lambda x: x[:2].T):
+        step = jax.jit(function, donate_argnums=0, out_shardings=whole)
+        for x in put("a"), put("a"), put("a"):  # The later calls may skip Python.
+            with warnings.catch_warnings(action="ignore"):
+                deleted.append((step(x), x.is_deleted()))
+    return deleted
+
+
+@case
+def donated_host_array_that_returns_on_the_device():
+    rows = put("a").sharding
+    x = jax.device_put(VALUE, rows.with_memory_kind("pinned_host"))
+    step = jax.jit(lambda x: jax.device_put(x, rows) + 1, donate_argnums=0)
+    return step(x), x.is_deleted()
+
+
+@case
+def shards_are_deleted_with_their_array():
+    x = put("a") + 1
+    shards = [shard.data for shard in x.addressable_shards]
+    twin = make_array_from_single_device_arrays(x.shape, x.sharding, shards)
+    alone = make_array_from_single_device_arrays((2, 8), shards[0].sharding, shards[:1])
+    used = [shards[0] + 1, shards[0] + 1, jnp.stack([shards[3]]), alone + 1]
+    jax.block_until_ready(used)
+    jax.jit(jnp.sin, donate_argnums=0)(x)
+    return used, [each.is_deleted() for each in (*shards, twin)]
+
+
+@case
+def array_does_not_follow_its_numpy_source():
+    arrays = []
+    for size in range(64, 512, 64):  # Whether memory is shared depends on alignment.
+        source = np.ones((8, size), "f")
+        arrays.append(put(None, "b", value=source).block_until_ready())
+        source[:] = 7
+    return [float(np.max(np.asarray(each))) for each in arrays]
+
+
+@case
+def keys_on_the_host():
+    keys = put("a", value=jax.random.split(jax.random.key(0), 4))
+    return jax.device_get({"keys": keys, "key": put(value=jax.random.key(1))})
+
+
+@case
+def executable_outlives_its_function():
+    compiled = jax.jit(lambda w: w * 2).lower(put("b", value=VALUE[0, :4])).compile()
+    gc.collect()
+    return compiled(copies_that_differ())
+
+
+@case
+def differing_copies_are_moved():
+    pieces = [jax.device_put(VALUE[:, 0] + d.id, d) for d in jax.devices()]
+    x = make_array_from_single_device_arrays((8,), put().sharding, pieces)
+    row, backwards = Mesh(jax.devices(), "d"), grid(devices=slice(None, None, -1))
+    return [
+        jax.device_put(source, NamedSharding(mesh, P(*spec)))
+        for source in (x, copies_that_differ())
+        for mesh, spec in [
+            (row, ()),
+            (grid(), ("a",)),
+            (grid(), ("b",)),
+            (grid(devices=slice(4, 8)), ()),
+            (grid(devices=slice(4, 8)), ("b",)),
+        ]
+    ], [put(*spec, mesh=backwards, value=x) for spec in ((), ("a",))]
+
+
+@case
+def partitioned_callback_sees_each_shard():
+    seen = []
+
+    def note(x, y):
+        seen.append((x.tolist(), y.tolist()))
+
+    @jax.jit
+    def report(x, y):
+        jax.debug.callback(note, x, y=y, partitioned=True)
+
+    both = jax.jit(lambda x, y: (report(x, y), report(y, x * 2), x)[-1])
+    jax.block_until_ready(both(put("a", "b"), put("b")))
+    jax.effects_barrier()
+    return str(sorted(seen))
+
+
+@case
+def inspected_shardings():
+    seen = []
+
+    def inspected(x):
+        jax.debug.inspect_array_sharding(x, callback=seen.append)
+        return x
+
+    def step(x):
+        mapped = jax.shard_map(inspected, in_specs=P("b"), out_specs=P("b"))
+        return inspected(jnp.square(x).T), mapped(x)
+
+    with jax.set_mesh(grid()):
+        results = jax.jit(step)(put("a", "b")), inspected(put("a"))
+    return results, sorted(map(str, seen))
+
+
+def product_with_rule(on_shards):
+    product = custom_partitioning(lambda x, y: x @ y)
+
+    def partition(mesh, arguments, _):
+        x, y = (each.sharding for each in arguments)
+        return mesh, on_shards, NamedSharding(mesh, P(x.spec[0])), (x, y)
+
+    product.def_partition(partition=partition, sharding_rule="i k, k j -> i j")
+    return product
+
+
+@case
+def custom_partitioning_runs_its_rule():
+    right = product_with_rule(lambda x, y: lax.psum(x @ y, "b"))
+    forgets_the_sum = product_with_rule(jnp.matmul)
+    with jax.set_mesh(grid()):
+        in_a_map = jax.shard_map(right, in_specs=(P("a"), P()), out_specs=P("a"))
+        x, y = put("a", "b"), put("b")
+        looped = lambda x, y: lax.scan(lambda c, _: (c, right(x, y)), 0, length=2)
+        return [jax.jit(f)(x, y) for f in (right, forgets_the_sum, in_a_map, looped)]
+
+
+@case
+def rejects_a_move_in_a_later_call_under_a_transfer_guard():
+    step, x, loose = jax.jit(lambda x, y: x + y), put("a"), jnp.ones((8, 8))
+    step(x, loose), step(x, loose)
+    with jax.transfer_guard("disallow"):
+        return step(x, loose)
+
+
+@case
 def keys():
     many = put("a", value=jax.random.split(jax.random.key(0), 4))
     fold = jax.jit(jax.vmap(lambda key: jax.random.fold_in(key, 1)))
@@ -463,6 +602,7 @@ def chosen_shardings(seed):
     return repr((compiled.input_shardings, compiled.output_shardings))
 
 
+@pytest.mark.filterwarnings("ignore:.*involuntary full rematerialization")
 @pytest.mark.parametrize(
     "seed",
     [*range(8), *(pytest.param(i, marks=pytest.mark.slow) for i in range(8, 40))],

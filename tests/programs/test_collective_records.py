@@ -280,13 +280,12 @@ def test_interpreted_kernels(line, remote):
         ft.assert_collectives(program)
 
 
-def test_fake_mesh_is_refused():
+def test_under_fake_mesh():
     with ft.fake_mesh(4):
         mesh = jax.sharding.Mesh(jax.devices(), "d")
         program = lowered(mesh, COLLECTIVES["all_reduce"])
         for each in program, program.compile():
-            with pytest.raises(ValueError, match="fake_devices or fake_pod"):
-                ft.assert_collectives(each)
+            ft.assert_collectives(each, all_reduce=1)
 
 
 def test_a_record_from_before_axes_were_known_still_prints(square):

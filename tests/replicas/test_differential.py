@@ -84,6 +84,7 @@ def test_shard_map_in_lockstep(name):
 
 
 @pytest.mark.parametrize("name", SHARD_MAP_CASES)
+@pytest.mark.filterwarnings("ignore:.*involuntary full rematerialization")
 def test_shard_map_on_a_fake_mesh(name):
     check(name, SHARD_MAP_CASES[name], lambda: faketools.fake_mesh(8), ())
 

@@ -111,6 +111,12 @@ def unreduced_axes(aval: object) -> tuple[Axis, ...]:
     return in_order(axes_of(sharding.mesh, sharding.spec.unreduced))
 
 
+def copy_axes(value: Stacked, aval: object, manual: Sequence[Axis] = ()) -> list[Axis]:
+    """Returns the axes along which `value` varies, though its type says it does not."""
+    outside = [axis.whole for axis in value.axes if axis.whole not in manual]
+    return [axis for axis in outside if axis not in unreduced_axes(aval)]
+
+
 def summed(value: Stacked, axes: Sequence[Axis]) -> Stacked:
     """Adds up the parts along `axes`."""
     if not axes:

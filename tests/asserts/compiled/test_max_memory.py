@@ -56,8 +56,3 @@ def test_a_limit_as_people_type_it(limit):
 def test_what_is_not_a_real_program_is_refused():
     with pytest.raises(TypeError, match="Lowered or a Compiled"):
         ft.assert_max_memory(step, "1GiB")
-    with ft.fake_mesh(8):
-        rows = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
-        program = jax.jit(step).lower(jnp.ones(8, device=rows))
-        with pytest.raises(ValueError, match="fake_mesh"):
-            ft.assert_max_memory(program, "1GiB")

@@ -1,11 +1,13 @@
-"""Finds the shardings that the compiler would give a program's arguments and results.
+"""Finds shardings and donation where the partitioner is not asked, or cannot be.
 
-XLA chooses them with Shardy's propagation passes, which need no devices, and which
-jaxlib lets us run by themselves.
+JAX 0.10 cannot partition for more devices than a CPU client can have. XLA chooses
+shardings with Shardy's propagation passes, which jaxlib lets us run by themselves.
 """
 
+import collections
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -36,12 +38,27 @@ class _Part(NamedTuple):
     stop: int
 
 
-# XLA simplifies a program first, which may open a way for a sharding: two reshapes
-# that cancel are an example.
+# XLA first expands operations such as `square`, which Shardy does not know. It also
+# simplifies, which may open a way for a sharding, as when two reshapes cancel.
 _PASSES = (
-    "builtin.module(stablehlo-legalize-to-hlo, canonicalize, "
+    "builtin.module(func.func(chlo-legalize-to-hlo), "
+    "stablehlo-legalize-to-hlo, canonicalize, "
     "hlo-legalize-to-stablehlo, sdy-propagation-pipeline)"
 )
+# XLA treats these in ways of its own before Shardy, with other shardings as a result.
+_REWRITTEN_BY_XLA = re.compile(
+    r"chlo\.(erf|ragged_dot)\b|stablehlo\.(composite|custom_call|scatter)\b"
+)
+
+
+def text_of(module: Module) -> str:
+    """Leaves out large constants."""
+    return str(module.operation.get_asm(large_elements_limit=8, assume_verified=True))
+
+
+def is_sure(module: Module) -> bool:
+    """Whether `propagate` gives what XLA would."""
+    return not _REWRITTEN_BY_XLA.search(text_of(module))
 
 
 def propagate(module: Module) -> Signature | None:
@@ -73,6 +90,41 @@ def declared(module: Module) -> Signature:
     """Returns what the program itself says. Where it is silent, that is replicated."""
     with module.context:
         return _signature_of(module.operation)
+
+
+def donated(module: Module, signature: Signature) -> frozenset[int]:
+    """Returns the arguments that JAX gave a result, or whose shards fit one left."""
+    with module.context:
+        main = private.ir.SymbolTable(module.operation)["main"]
+        if "arg_attrs" not in main.attributes:
+            return frozenset()
+        arguments = dict(enumerate(main.attributes["arg_attrs"]))
+        taken = {
+            i: each["tf.aliasing_output"].value
+            for i, each in arguments.items()
+            if "tf.aliasing_output" in each
+        }
+        donors = [i for i, each in arguments.items() if "jax.buffer_donor" in each]
+        free = collections.Counter(
+            _bits_on_a_device(result, signature.results[i])
+            for i, result in enumerate(main.type.results if donors else ())
+            if i not in taken.values()
+        )
+        for i in donors:
+            size = _bits_on_a_device(main.type.inputs[i], signature.arguments[i])
+            if free[size]:
+                free[size] -= 1
+                taken[i] = None
+    return frozenset(taken)
+
+
+def _bits_on_a_device(tensor: Any, sharding: HloSharding) -> int:
+    if not hasattr(tensor, "shape"):  # A token.
+        return 0
+    element = str(tensor.element_type)
+    bits = max(8, int(re.findall(r"\d+", element)[0])) * (1 + ("complex" in element))
+    tiles = sharding.tile_assignment_dimensions() if sharding.is_tiled() else []
+    return bits * math.prod(tensor.shape) // math.prod(tiles[: len(tensor.shape)])
 
 
 def _signature_of(program: Operation) -> Signature:

@@ -1,0 +1,1 @@
+"""What XLA's partitioner makes of the program that real devices would get."""
