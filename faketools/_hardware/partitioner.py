@@ -115,6 +115,10 @@ def _for_the_cpu(given: CompileOptions, platform: str) -> CompileOptions:
         "use_shardy_partitioner",
     ):
         setattr(build, name, getattr(given.executable_build_options, name))
+    if platform != "cpu":
+        # An accelerator fuses nothing across an optimization barrier. A CPU would.
+        disabled = build.debug_options.xla_disable_hlo_passes, "cse_barrier_expander"
+        build.debug_options.xla_disable_hlo_passes = ",".join(filter(None, disabled))
     # The machine code is never run. XLA's own passes do not depend on this.
     build.debug_options.xla_backend_optimization_level = 0
     build.debug_options.xla_llvm_disable_expensive_passes = True

@@ -38,7 +38,7 @@ _NO_CUDNN = (
 )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Usage:
     """How a program has been used so far."""
 

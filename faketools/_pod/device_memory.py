@@ -72,6 +72,10 @@ class DeviceMemory:
         peaks = self._peak
         return int(peaks.max() if device is None else peaks[self._position[device]])
 
+    def number_of(self, device: jax.Device) -> int:
+        """Returns a device's place in the pod. libtpu's ids leap between slices."""
+        return self._position[device]
+
     def held_on(self, device: jax.Device) -> list[Allocation]:
         """Returns what is alive on a device, the largest first."""
         found = [a for a in self._live if a.memory is self and device in a.devices]

@@ -11,7 +11,7 @@ import re
 from collections.abc import Hashable, Sequence
 
 from faketools._programs import device_groups, hlo, loops, widening
-from faketools._programs.device_groups import MeshShape
+from faketools._programs.device_groups import Groups, MeshShape
 from faketools._programs.sources import own_line
 from faketools._util.text import clip
 
@@ -86,6 +86,10 @@ class Collective:
     in_loop: bool = False
     axes: tuple[Hashable, ...] | None = None
     runs: int | None = None
+    # For a pod's report: the devices that exchange data (pairs, for a permute), by
+    # their place in the program, and whether a cond may skip it.
+    _groups: Groups | None = dataclasses.field(default=None, compare=False, repr=False)
+    _in_branch: bool = dataclasses.field(default=False, compare=False, repr=False)
 
 
 def find(
@@ -95,15 +99,17 @@ def find(
     return _Search(module, meshes, on_cpu).within(module.entry)
 
 
+_Devices = tuple[int | None, tuple[Hashable, ...] | None, Groups | None]
+"""The size of the largest group, the mesh axes that groups cross, and the groups."""
+
+
 class _Search:
     def __init__(
         self, module: hlo.Module, meshes: Sequence[MeshShape], on_cpu: bool
     ) -> None:
         self._module, self._meshes, self._on_cpu = module, meshes, on_cpu
         self._found: dict[str, list[Collective]] = {}
-        self._groups: dict[
-            tuple[str, bool], tuple[int | None, tuple[Hashable, ...] | None]
-        ] = {}
+        self._groups: dict[tuple[str, bool], _Devices] = {}
         self._fusion_started = False
 
     def within(self, name: str) -> list[Collective]:
@@ -143,6 +149,8 @@ class _Search:
                 inner = self._fused(instruction, callee, inner)
             if inner and opcode in ("while", "scan"):
                 inner = self._repeated(instruction, scope, callee, inner)
+            if opcode == "conditional":
+                inner = [dataclasses.replace(each, _in_branch=True) for each in inner]
             found += inner
         if opcode != "while" and any(each.source is None for each in found):
             source = own_line(self._module.stack(instruction))
@@ -210,7 +218,7 @@ class _Search:
         else:
             results = hlo.arrays(_result_shape(kind, instruction))
         shapes = (scope[name].shape for name in instruction.operands() if name in scope)
-        group_size, axes = self._devices(kind, instruction)
+        group_size, axes, groups = self._devices(kind, instruction)
         return Collective(
             kind,
             shapes=tuple(result.shape for result in results),
@@ -222,12 +230,10 @@ class _Search:
             op_name=instruction.metadata().get("op_name", ""),
             axes=axes,
             runs=1,
+            _groups=groups,
         )
 
-    def _devices(
-        self, kind: str, instruction: hlo.Instruction
-    ) -> tuple[int | None, tuple[Hashable, ...] | None]:
-        """Returns the size of the largest group, and the mesh axes that it crosses."""
+    def _devices(self, kind: str, instruction: hlo.Instruction) -> _Devices:
         attributes = instruction.attributes
         in_pairs = kind in ("send", "recv", "collective_permute")
         if kind == "collective_permute":
@@ -253,9 +259,10 @@ class _Search:
                 (
                     max(map(len, groups)),
                     device_groups.axes_crossed(groups, self._meshes),
+                    device_groups.replica_groups(text) if in_pairs else groups,
                 )
                 if groups
-                else (None, None)
+                else (None, None, None)
             )
         return self._groups[text, in_pairs]
 

@@ -154,7 +154,7 @@ def breakdown(footprint: Footprint, other_arrays: int = 0) -> list[str]:
 def largest_temporaries(footprint: Footprint, owner: str = "") -> list[str]:
     """Lists those at the peak. Like buffers of one line, as of layers, share a row."""
     groups = collections.Counter(
-        dataclasses.replace(each, op_name=each.op_name.rpartition("/")[2])
+        dataclasses.replace(each, op_name=_operation(each.op_name))
         for each in footprint.temporaries
     )
     ordered = sorted(groups.items(), key=lambda pair: -pair[0].bytes * pair[1])
@@ -163,7 +163,7 @@ def largest_temporaries(footprint: Footprint, owner: str = "") -> list[str]:
             f"{bytes_text(each.bytes * count):>10}",
             f"{count} x " * (count > 1) + array_name(each.dtype, each.shape),
             os.path.basename(each.source or ""),
-            clip(each.op_name.strip("()"), 40),
+            clip(each.op_name, 60),
             "saved for the backward pass" * each.saved_for_backward,
         )
         for each, count in ordered[:_SHOWN]
@@ -171,6 +171,11 @@ def largest_temporaries(footprint: Footprint, owner: str = "") -> list[str]:
     kind = "estimated temporaries" if footprint.estimated else "temporaries"
     title = f"Largest {kind} at the peak{owner and f' of {owner}'}, on one device:"
     return [title, *table(rows, len(ordered))] if rows else []
+
+
+def _operation(op_name: str) -> str:
+    """Leaves out the scopes. XLA joins the names of merged operations with colons."""
+    return op_name.rpartition("/")[2].partition(":")[0].strip("()")
 
 
 def _largest(title: str, found: Sequence[Buffer]) -> list[str]:

@@ -20,7 +20,10 @@ def definition_of(compiled: jax.stages.Compiled) -> str:
 
 
 def platform(compiled: jax.stages.Compiled) -> str | None:
+    """Returns the platform whose compiler has made it."""
     parts = getattr(compiled._executable, "_unloaded_executable", None)
+    if parts and hasattr(parts.xla_executable, "stands_in_for"):
+        return "cpu"
     return str(parts.backend.platform) if parts else None
 
 

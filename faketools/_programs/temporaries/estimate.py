@@ -7,6 +7,7 @@ schedule, what an accelerator's compiler does differently. It has no fitted cons
 - An accelerator fuses elementwise operations into products and reductions, so it does
   not store what is no smaller than the arrays that it can be computed from.
 - It needs no transposed copy for a product or a convolution.
+- It rounds before it gathers, if all that is gathered gets rounded.
 - It turns a sum over devices, of which each keeps a part, into a reduce-scatter, and
   does not wait to send it together with others.
 
@@ -23,6 +24,7 @@ from faketools._programs import hlo
 from faketools._programs.hlo import Computation, Instruction, Module
 from faketools._programs.temporaries import origins
 from faketools._programs.temporaries.lifetimes import (
+    LAYOUT_ONLY,
     Buffer,
     Lifetimes,
     Site,
@@ -31,17 +33,16 @@ from faketools._programs.temporaries.lifetimes import (
 )
 
 _NARROW = re.compile(r"bf16|f16|f[468]e\w+")
-_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter")
+_MOVERS = ("all-gather", "all-to-all", "collective-permute")
 # What reads whole buffers, because nothing is fused into it.
 _UNFUSED = (
-    *_COLLECTIVES,
-    *("collective-permute", "ragged-all-to-all", "convolution", "custom-call"),
+    *_MOVERS,
+    *("all-reduce", "reduce-scatter", "convolution", "custom-call"),
     *("while", "conditional", "call", "tuple", "opt-barrier", "sort", "fft"),
     *("scatter", "select-and-scatter", "rng-bit-generator", "send", "outfeed"),
 )
 # What takes operands that are fused into it, but must itself be stored.
 _COSTLY = ("dot", "reduce", "reduce-window", "dynamic-update-slice", "parameter")
-_LAYOUT_ONLY = {"bitcast", "reshape", "transpose", "copy", "parameter"}
 _DONATED = re.compile(r"\{(\d*)\}: \(")
 # Only so many temporaries look for room in a result, which takes quadratic time.
 _GUESTS = 256
@@ -81,7 +82,6 @@ def _inside_results(found: Lifetimes, temporaries: list[Buffer]) -> Iterator[Buf
 class _OnAnAccelerator(Lifetimes):
     def __init__(self, module: Module) -> None:
         self._stored: dict[str, bool] = {}
-        self._opcodes: dict[str, set[str]] = {}
         super().__init__(module)
 
     def _step(self, site: Site, operands: list[Value], operation: str) -> Value:
@@ -100,7 +100,7 @@ class _OnAnAccelerator(Lifetimes):
                 narrow = self._narrow_type(buffer.writes[0])
                 if narrow and buffer.array.dtype in ("f32", "f16"):
                     buffer.array = buffer.array._replace(dtype=narrow)
-                if self._kinds(instruction).isdisjoint((*_UNFUSED, "dot")):
+                if self.kinds(instruction).isdisjoint((*_UNFUSED, "dot")):
                     # It takes over from an operand that ends here, if there is one.
                     buffer.start += 0.5
                     buffer.end += 0.5
@@ -114,7 +114,7 @@ class _OnAnAccelerator(Lifetimes):
             shape = hlo.elements(site.instruction.shape)[i]
             part = site._replace(index=index)
             result = self.allocate(part, shape)
-            uses = list(self._uses(part, through=("convert", *_LAYOUT_ONLY)))
+            uses = list(self._uses(part, through=("convert", *LAYOUT_ONLY)))
             for buffer in buffers_of(result):
                 dtype = self._narrow_type(part) or buffer.array.dtype
                 buffer.array = buffer.array._replace(dtype=dtype)
@@ -128,20 +128,6 @@ class _OnAnAccelerator(Lifetimes):
                     buffer.array = buffer.array._replace(shape=kept.shape)
             results.append(result)
         return results if site.instruction.shape.startswith("(") else results[0]
-
-    def _kinds(self, instruction: Instruction) -> set[str]:
-        """Returns an instruction's opcode, or those that a fusion is made of."""
-        if instruction.opcode != "fusion":
-            return {instruction.opcode}
-        if instruction.name not in self._opcodes:
-            body = self.module.called(instruction, "calls").values()
-            self._opcodes[instruction.name] = {
-                kind
-                for each in body
-                if each.opcode not in ("parameter", "tuple")
-                for kind in self._kinds(each)
-            }
-        return self._opcodes[instruction.name]
 
     def _only_rearranges(self, instruction: Instruction) -> bool:
         """Whether the CPU has put it in, to get the type or layout that it needs."""
@@ -158,7 +144,7 @@ class _OnAnAccelerator(Lifetimes):
             return False
         if self._only_rearranges(instruction):
             return True
-        if not self._kinds(instruction).isdisjoint((*_UNFUSED, *_COSTLY)):
+        if not self.kinds(instruction).isdisjoint((*_UNFUSED, *_COSTLY)):
             return False
         arrays = hlo.arrays(instruction.shape)
         if not arrays:
@@ -186,7 +172,7 @@ class _OnAnAccelerator(Lifetimes):
     def _needs_stored(
         self, scope: Computation, user: Instruction, value: Instruction, is_copy: bool
     ) -> bool:
-        kinds = self._kinds(user)
+        kinds = self.kinds(user)
         if user.opcode == "bitcast":
             return user is scope.root or any(
                 self._needs_stored(scope, each, user, is_copy)
@@ -212,10 +198,13 @@ class _OnAnAccelerator(Lifetimes):
                 if _is_the_cpus(step) and _NARROW.fullmatch(dtype):
                     return dtype
                 break
-        uses = list(self._uses(site, through=tuple(_LAYOUT_ONLY | {"dynamic-slice"})))
+        uses = list(self._uses(site, through=(*LAYOUT_ONLY, "dynamic-slice")))
         types = {_dtype(use) if use.opcode == "convert" else "" for use in uses}
         dtype = types.pop() if len(types) == 1 else ""
-        is_rounded = _NARROW.fullmatch(dtype) and all(map(_is_the_cpus, uses))
+        is_moved = site.instruction.opcode in _MOVERS
+        is_rounded = _NARROW.fullmatch(dtype) and (
+            is_moved or all(map(_is_the_cpus, uses))
+        )
         return dtype if is_rounded else None
 
     def _uses(self, site: Site, through: tuple[str, ...]) -> Iterator[Instruction]:
@@ -231,7 +220,7 @@ class _OnAnAccelerator(Lifetimes):
                 body = self.module.called(user, "calls")
                 inner = body.parameters[user.operands().index(value.name)]
                 for use in self._uses(Site(body, inner, ()), through):
-                    if use is body.root and use.opcode in through:
+                    if use is body.root and use.opcode in (*through, "parameter"):
                         yield from self._uses(Site(scope, user, ()), through)
                     else:
                         yield use
@@ -244,7 +233,7 @@ class _OnAnAccelerator(Lifetimes):
 def _is_the_cpus(instruction: Instruction) -> bool:
     """A conversion of the program's own is named for a JAX operation."""
     if instruction.opcode != "convert":
-        return instruction.opcode in _LAYOUT_ONLY - {"parameter"}
+        return instruction.opcode in LAYOUT_ONLY
     return "convert_element_type" not in instruction.name
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from faketools._programs import hlo
 from faketools._programs.hlo import Array, Computation, Instruction, Module
 
+LAYOUT_ONLY = {"bitcast", "reshape", "transpose", "copy"}
 _RENAMES = ("bitcast", "opt-barrier", "add-dependency", "domain")
 # In `output_to_operand_aliasing`: `{result's index}: (operand, {its index})`.
 _IN_PLACE = re.compile(r"\{([\d,]*)\}: \((\d+), \{\}\)")
@@ -36,6 +37,8 @@ class Buffer:
     Attributes:
         writes: What fills it, in order. There are several if it is updated in place.
         reads: The name of each JAX operation that reads it, with its scopes.
+        copy_of: The buffer whose elements it holds in another order, if there is one.
+        copies: The buffers that are copies of this one.
         part_of: The buffer that this one turned out to be, such as a loop's state.
     """
 
@@ -45,6 +48,8 @@ class Buffer:
     writes: list[Site]
     reads: set[str] = dataclasses.field(default_factory=set)
     is_argument: bool = False
+    copy_of: "Buffer | None" = None
+    copies: list["Buffer"] = dataclasses.field(default_factory=list)
     part_of: "Buffer | None" = None
 
     def whole(self) -> "Buffer":
@@ -60,6 +65,7 @@ class Buffer:
             )
             mine.writes += other.writes
             mine.reads |= other.reads
+            mine.copies += other.copies
             mine.is_argument |= other.is_argument
 
 
@@ -86,6 +92,7 @@ class Lifetimes:
         self.module = module
         self.now = 0
         self._made: list[Buffer] = []
+        self._kinds: dict[str, set[str]] = {}
         self.result = self._run(module.computations[module.entry], None, "")
 
     def temporaries(self) -> list[Buffer]:
@@ -144,7 +151,27 @@ class Lifetimes:
         for buffer in buffers_of(operands):
             buffer.reads.add(operation)
         self._hold(operands)
-        return self.compute(site, operands)
+        result = self.compute(site, operands)
+        if self.kinds(instruction) <= LAYOUT_ONLY and isinstance(result, tuple):
+            for source, copy in zip(buffers_of(operands), result, strict=False):
+                if copy is not source:
+                    copy.copy_of = source
+                    source.copies.append(copy)
+        return result
+
+    def kinds(self, instruction: Instruction) -> set[str]:
+        """Returns an instruction's opcode, or those that a fusion is made of."""
+        if instruction.opcode != "fusion":
+            return {instruction.opcode}
+        if instruction.name not in self._kinds:
+            body = self.module.called(instruction, "calls").values()
+            self._kinds[instruction.name] = {
+                kind
+                for each in body
+                if each.opcode not in ("parameter", "tuple")
+                for kind in self.kinds(each)
+            }
+        return self._kinds[instruction.name]
 
     def _hold(self, value: Value) -> None:
         for buffer in buffers_of(value):

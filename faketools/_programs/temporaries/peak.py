@@ -62,21 +62,29 @@ def described(module: Module, sizes: dict[Buffer, int]) -> tuple[Temporary, ...]
 
 
 def _described(module: Module, buffer: Buffer, size: int) -> Temporary:
-    # A loop's state starts as zeros, and is named for what the first loop puts in it.
-    writes = buffer.writes[1:2] + buffer.writes[:1] + buffer.writes[2:]
-    maker = next(
-        filter(None, (origins.namesake(module, each) for each in writes)), None
-    )
+    # A loop's state starts as a copy too, but is then overwritten.
+    original = buffer
+    while original.copy_of and len(original.writes) == 1:
+        original = original.copy_of.whole()
+    # That state may start as zeros, and is named for what the first loop puts in it.
+    writes = original.writes[1:2] + original.writes[:1] + original.writes[2:]
+    makers = (origins.namesake(module, each) for each in writes)
+    maker = next(filter(None, makers), None)
     name = maker.metadata().get("op_name", "") if maker else ""
-    backward_reads = {each for each in buffer.reads if _BACKWARD in each}
-    is_forward = _BACKWARD not in name and any(
-        _FORWARD in each for each in (name, *(buffer.reads - backward_reads))
-    )
-    return Temporary(
-        size,
-        buffer.array.shape,
-        buffer.array.dtype,
-        own_line(module.stack(maker)) if maker else None,
-        name,
-        is_forward and bool(backward_reads),
-    )
+    reads = _reads(buffer)
+    backward = {each for each in reads if _BACKWARD in each}
+    is_forward = any(_FORWARD in each for each in (name, *(reads - backward)))
+    is_saved = bool(backward) and is_forward and _BACKWARD not in name
+    if maker is None and len(writes) == 1:
+        *_, first = origins.chain(module, writes[0])
+        if first.opcode == "parameter" and (path := first.metadata().get("op_name")):
+            name, is_saved = f"copy of {path}", False  # An argument, gathered perhaps.
+    source = own_line(module.stack(maker)) if maker else None
+    array = buffer.array
+    return Temporary(size, array.shape, array.dtype, source, name, is_saved)
+
+
+def _reads(buffer: Buffer) -> set[str]:
+    """Returns the operations that read a buffer, or a copy that is only read."""
+    copies = (each for each in buffer.copies if len(each.whole().writes) == 1)
+    return buffer.reads.union(*map(_reads, copies))

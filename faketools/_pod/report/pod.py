@@ -1,17 +1,18 @@
-"""What `fake_pod` gives its user: the figures of a dry run, and their report."""
+"""The figures of a dry run, and of each of its programs."""
 
-from collections.abc import Iterator
+import functools
 
 import jax
+import numpy as np
 
 from faketools._pod.account import Account, Usage
+from faketools._pod.report import bound, text
+from faketools._pod.report.bound import TimeBound
+from faketools._pod.report.traffic import Exchange, Numbers, Traffic, by_axes, exchanges
 from faketools._programs import memory
 from faketools._programs.collectives import collectives_of
 from faketools._programs.temporaries.peak import Temporary
-from faketools._util.text import bytes_text, clip, counted
-
-_SHOWN = 8
-_BAR = 20
+from faketools._util.text import bytes_text, counted
 
 
 class PodProgram:
@@ -29,8 +30,8 @@ class PodProgram:
 
     __module__ = "faketools"
 
-    def __init__(self, usage: Usage) -> None:
-        self._usage = usage
+    def __init__(self, usage: Usage, account: Account) -> None:
+        self._usage, self._account = usage, account
 
     @property
     def name(self) -> str:
@@ -75,6 +76,45 @@ class PodProgram:
         return self._usage.program.flops.flops
 
     @property
+    def traffic(self) -> tuple[Traffic, ...] | None:
+        """The bytes of one call's collectives on one device, by their mesh axes.
+
+        Each record has `axes`, `inside_bytes` for the collectives that stay inside a
+        slice, and `across_bytes` for those that do not. It is None if the program has
+        a collective that faketools cannot read, such as a kernel's.
+        """
+        return None if self._exchanges is None else by_axes(self._exchanges)
+
+    @property
+    def time_bound(self) -> TimeBound | None:
+        """A time that one call cannot beat, even at the published peak speeds.
+
+        It has `seconds`, `set_by`, and the three times of which it is the longest:
+        `compute_seconds`, `inside_seconds` and `across_seconds`. It is None for a GPU
+        whose speeds faketools does not have.
+        """
+        work, hardware = self._usage.program.flops, self._account.hardware
+        return bound.time_bound(work, self._exchanges or (), hardware, self._devices)
+
+    @functools.cached_property
+    def _devices(self) -> Numbers:
+        used = self._usage.program.executable.device_list
+        return np.array(list(map(self._account.memory.number_of, used)))
+
+    @functools.cached_property
+    def _exchanges(self) -> list[Exchange] | None:
+        if len(self._devices) == 1:
+            return []
+        # An accelerator's compiler rounds weights before it gathers them, and a CPU's
+        # does so afterwards.
+        bits = self._usage.program.flops.bits if self.estimated else 128
+        try:
+            found = collectives_of(self.compiled)
+            return exchanges(found, self._account.hardware, self._devices, bits)
+        except (NotImplementedError, ValueError):
+            return None
+
+    @property
     def compiled(self) -> jax.stages.Compiled:
         """The executable, as for `assert_collectives` or `assert_max_memory`."""
         return self._usage.program.compiled()
@@ -99,6 +139,7 @@ class Pod:
 
     def __init__(self, account: Account) -> None:
         self._account = account
+        self._programs: dict[Usage, PodProgram] = {}
 
     @property
     def name(self) -> str:
@@ -118,38 +159,42 @@ class Pod:
     @property
     def programs(self) -> tuple[PodProgram, ...]:
         """The programs that have been called, in the order of their first calls."""
-        return tuple(map(PodProgram, list(self._account.programs.values())))
+        return tuple(map(self._program, list(self._account.programs.values())))
+
+    def _program(self, usage: Usage) -> PodProgram:
+        return self._programs.setdefault(usage, PodProgram(usage, self._account))
 
     def __repr__(self) -> str:
         return f"<Pod {self.name}: {self._peak_text()}>"
 
     def __str__(self) -> str:
-        hardware = self._account.hardware
+        account, hardware = self._account, self._account.hardware
+        usages = list(account.programs.values())
         hosts = counted(hardware.count // hardware.per_host, "host")
-        lines = [
+        summary = [
             f"{self.name}: {hardware.count} x {hardware.chip.device_kind} on {hosts}",
             self._peak_text(),
         ]
-        usages = list(self._account.programs.values())
-        at_peak = [u for u in usages if u.peak_bytes == self.peak_bytes]
-        if self._account.on_cpu:
-            sizes = [each.footprint.temporary_bytes for each in at_peak]
-            lines.append(memory.estimate_note(self.peak_bytes, max(sizes, default=0)))
-        lines += sorted(self._account.notes)
-        largest = sorted(usages, key=_data_bytes, reverse=True)[:_SHOWN]
-        # Small eager operations would only repeat what is alive around them.
-        least = _data_bytes(largest[0]) / 100 if largest else 0
-        shown = [u for u in usages if u in largest and _data_bytes(u) >= least]
-        if shown:
-            lines += ["", *_aligned([row for u in shown for row in self._rows(u)])]
+        if account.on_cpu:
+            peak = self.peak_bytes
+            sizes = [
+                u.footprint.temporary_bytes for u in usages if u.peak_bytes == peak
+            ]
+            summary.append(memory.estimate_note(peak, max(sizes, default=0)))
+        shown = [
+            text.Figures(each._usage, each.traffic, each.time_bound)
+            for each in map(self._program, text.worth_showing(usages))
+        ]
+        overview = text.overview(shown, self.capacity_bytes, hardware.slices > 1)
         if rest := len(usages) - len(shown):
-            lines.append(f"and {counted(rest, 'smaller program')}")
-        most = sorted(usages, key=lambda usage: -usage.footprint.temporary_bytes)[:1]
-        for usage in usages:
-            if usage in most or usage in at_peak[:1]:
-                listed = memory.largest_temporaries(usage.footprint, usage.name)
-                lines += ["", *listed] if listed else []
-        return "\n".join(lines)
+            overview.append(f"and {counted(rest, 'smaller program')}")
+        parts = [
+            [*summary, *sorted(account.notes)],
+            overview if shown else [],
+            text.bounds(shown),
+            *text.temporaries(usages),
+        ]
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def _peak_text(self) -> str:
         peak, capacity = self.peak_bytes, self.capacity_bytes
@@ -157,52 +202,3 @@ class Pod:
             f"peak {bytes_text(peak)} of {bytes_text(capacity)} on a device "
             f"({peak / capacity:.0%})"
         )
-
-    def _rows(self, usage: Usage) -> Iterator[tuple[str, ...]]:
-        filled = round(_BAR * usage.peak_bytes / self.capacity_bytes)
-        bar = f"[{'#' * filled:.<{_BAR}}] {bytes_text(usage.peak_bytes):>9}"
-        compiled, work = usage.program.compiled(), usage.program.flops
-        first, *others = _traffic(compiled)
-        yield (
-            clip(usage.name, 24),
-            str(usage.calls),
-            bar,
-            _count(work.flops) + "+" * work.open_ended,
-            first,
-        )
-        for other in others:
-            yield "", "", "", "", other
-
-
-def _data_bytes(usage: Usage) -> int:
-    return usage.footprint.total - usage.footprint.code
-
-
-def _traffic(compiled: jax.stages.Compiled) -> list[str]:
-    """Returns the bytes that a device gets from collectives, by their mesh axes."""
-    try:
-        found = collectives_of(compiled).bytes_by_axes()
-    except (NotImplementedError, ValueError):
-        return ["unknown"]
-    return [
-        f"{'other' if axes is None else '+'.join(map(str, axes))}: {bytes_text(size)}"
-        for axes, size in sorted(found.items(), key=lambda pair: -pair[1])
-        if axes != ()
-    ] or ["none"]
-
-
-def _count(number: float) -> str:
-    """Returns `1.2 T` for 1.2e12."""
-    for prefix in "", " k", " M", " G", " T", " P":
-        if number < 999.95:
-            return f"{number:.1f}{prefix}" if prefix else f"{number:.0f}"
-        number /= 1000
-    return f"{number:.1f} E"
-
-
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
-    rows = [("program", "calls", "memory", "FLOPs", "collectives"), *rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(map("{:{}{}}".format, row, "<><><", widths)).rstrip() for row in rows
-    ]
