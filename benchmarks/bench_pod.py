@@ -1,11 +1,18 @@
-"""Compares a dry run under fake_pod with bare `.lower().compile()` of its programs.
+"""Compares a dry run under fake_pod with bare lowering and compiling of its programs.
 
-Each measurement is a fresh process, timed in CPU seconds from before the compiler
-loads. Needs the TPU compiler: scripts/benchmark pod
+Then it dry-runs the example of 70 billion parameters with each compiler. Each
+measurement is a fresh process, timed in CPU seconds from before the compiler loads.
+Needs the GPU compiler: scripts/benchmark pod
 """
 
+import contextlib
+import functools
+import io
 import json
+import os
+import pathlib
 import resource
+import runpy
 import subprocess
 import sys
 import time
@@ -13,20 +20,22 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from timing import describe_machine, print_table
 
 import faketools
-from faketools._hardware import names
-from faketools._pod import libtpu
+from faketools._hardware import names, partitioner
+from faketools._jax.names import private
+from faketools._pod import cuda
 
 WIDTH, STEPS = 4096, 10
-# The pod, and the layers of the model.
-CASES = ("v5p-16", 16), ("v5p-8192", 16), ("v5p-8192", 65536)
+# The number of H100s, and the layers of the model.
+CASES = (16, 16), (4096, 65536)
+COMPILERS = {"GPU": None, "CPU": "cpu"}
+EXAMPLE = pathlib.Path(__file__).parents[1] / "examples" / "llama_on_a_pod.py"
 
 
-def programs(devices, layers):
-    mesh = jax.make_mesh((len(devices),), ("fsdp",), (AxisType.Auto,), devices=devices)
+def programs(mesh, layers):
     rows = jax.NamedSharding(mesh, jax.P("fsdp"))
     stacked = jax.NamedSharding(mesh, jax.P(None, "fsdp"))
 
@@ -49,17 +58,29 @@ def programs(devices, layers):
     )
 
 
-def bare(name, layers):
-    devices = libtpu.client_for(names.parse("bench", name)).devices()
-    init, step, rows = programs(devices, layers)
-    weights = init.lower().compile().out_info
-    x = jax.ShapeDtypeStruct((8 * len(devices), WIDTH), jnp.bfloat16, sharding=rows)
-    step.lower(weights, x).compile()
+def bare(compiler, count, layers):
+    if compiler:
+        mesh = AbstractMesh((count,), ("fsdp",), (AxisType.Auto,))
+    else:
+        mesh = Mesh(cuda.client_for(names.parse("", f"h100-{count}")).devices(), "fsdp")
+    init, step, rows = programs(mesh, layers)
+    shaped = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+    stacked = jax.NamedSharding(mesh, jax.P(None, "fsdp"))
+    weights = shaped((layers, WIDTH, WIDTH), sharding=stacked)
+    x = shaped((8 * count, WIDTH), sharding=rows)
+    for traced in init.trace(), step.trace(weights, x):
+        lowered = traced.lower(lowering_platforms=("cuda",))
+        if compiler:
+            options = private.get_compile_options(1, count)
+            options.executable_build_options.use_shardy_partitioner = True
+            partitioner.partition(lowered.compiler_ir(), options, "cuda")
+        else:
+            lowered.compile()
 
 
-def dry_run(name, layers):
-    with faketools.fake_pod(name) as pod:
-        init, step, rows = programs(jax.devices(), layers)
+def dry_run(compiler, count, layers):
+    with faketools.fake_pod(f"h100-{count}", compiler=compiler) as pod:
+        init, step, rows = programs(Mesh(jax.devices(), "fsdp"), layers)
         local = np.zeros((8 * jax.local_device_count(), WIDTH), jnp.bfloat16)
         weights = step(init(), jax.make_array_from_process_local_data(rows, local))
         with faketools.assert_max_compiles(0):
@@ -69,22 +90,37 @@ def dry_run(name, layers):
     str(pod)
 
 
+def example(compiler):
+    with faketools.fake_pod("gb200-32", compiler=compiler) as pod:
+        runpy.run_path(str(EXAMPLE))["train"](length=128)
+    str(pod)
+
+
 def measure(function, *case):
+    """Returns the CPU seconds and the peak memory of a process that calls it."""
     command = [sys.executable, __file__, json.dumps([function.__name__, *case])]
-    return json.loads(subprocess.check_output(command))
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    seconds, memory = json.loads(subprocess.check_output(command, env=environment))
+    return seconds, f"{memory / 1e9:.2f} GB"
 
 
 def main():
     print(f"{describe_machine()}; an init, {STEPS} steps and the report\n")
     rows = []
-    for name, layers in CASES:
-        base, _ = measure(bare, name, layers)
-        seconds, memory = measure(dry_run, name, layers)
-        chips = int(name.partition("-")[2]) // 2
-        size = f"{layers * WIDTH**2 / 1e9:.1f} billion"
-        figures = f"{base:.1f} s", f"{seconds:.1f} s", f"{seconds / base:.2f}"
-        rows.append((chips, size, *figures, f"{memory / 1e9:.2f} GB"))
-    print_table(("Chips", "Parameters", "Bare", "Dry run", "Ratio", "Memory"), rows)
+    for title, compiler in COMPILERS.items():
+        for count, layers in CASES:
+            base, _ = measure(bare, compiler, count, layers)
+            seconds, memory = measure(dry_run, compiler, count, layers)
+            size = f"{layers * WIDTH**2 / 1e9:.1f} billion"
+            figures = f"{base:.1f} s", f"{seconds:.1f} s", f"{seconds / base:.2f}"
+            rows.append((title, count, size, *figures, memory))
+    header = "Compiler", "GPUs", "Parameters", "Bare", "Dry run", "Ratio", "Memory"
+    print_table(header, rows)
+    print("The ratio is to be at most 1.3.\n\n70 billion parameters on gb200-32\n")
+    runs = {title: measure(example, each) for title, each in COMPILERS.items()}
+    rows = [(title, f"{run[0]:.1f} s", run[1]) for title, run in runs.items()]
+    print_table(("Compiler", "Dry run", "Memory"), rows)
+    print("With the CPU's compiler it is to be no slower, and to stay under 2 GB.")
 
 
 if __name__ == "__main__":
@@ -92,7 +128,12 @@ if __name__ == "__main__":
         main()
     else:
         function, *case = json.loads(sys.argv[1])
+        if function == "bare" and case[0]:
+            jax.devices(
+                "cpu"
+            )  # This loads the CUDA plugin, which the dry run does not.
         start = time.process_time()
-        {"bare": bare, "dry_run": dry_run}[function](*case)
+        with contextlib.redirect_stdout(io.StringIO()):
+            {f.__name__: f for f in (bare, dry_run, example)}[function](*case)
         memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(json.dumps([time.process_time() - start, memory]))
