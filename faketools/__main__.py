@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 
-import faketools
 from faketools._replace_chex import replace_chex
 from faketools._runners import main_module
 from faketools._runners.run_wide_fakes import (
@@ -108,7 +107,8 @@ def main() -> None:
     if fakes.header():
         print(fakes.header(), file=sys.stderr)
     # Or pytest, as the program, warns that its plugin was imported before its hooks.
-    faketools.__doc__ = f"{faketools.__doc__}\nPYTEST_DONT_REWRITE"
+    package = sys.modules["faketools"]
+    package.__doc__ = f"{package.__doc__}\nPYTEST_DONT_REWRITE"
     _Run(FLAGGED_FAKES if FLAGGED_FAKES.header() else fakes, program).start()
 
 
