@@ -87,6 +87,34 @@ def compare(replicas, groups):
         yield replicas, "yes" if groups else "no", kind, f"{base * 1e3:.2f} ms", *ratios
 
 
+def small_step():
+    """Four 32x32 layers on 8 replicas, where the cost of a call itself shows most."""
+
+    def loss(layers, x):
+        for layer in layers:
+            x = jnp.tanh(x @ layer["w"] + layer["b"])
+        return (x**2).mean()
+
+    def step(layers, x):
+        value, grads = lax.pmean(jax.value_and_grad(loss)(layers, x), "batch")
+        return jax.tree.map(lambda p, g: p - 0.1 * g, layers, grads), value
+
+    normal = lambda *shape: jax.random.normal(jax.random.key(0), (8, *shape)) / 8
+    layers = [{"w": normal(32, 32), "b": normal(32)} for _ in range(4)]
+    x = normal(8, 32)
+    steps = {
+        "jit(vmap)": jax.jit(jax.vmap(step, axis_name="batch")),
+        "fake_pmap": jax.pmap(step, "batch"),
+    }
+    calls = {
+        name: lambda step=step: jax.block_until_ready(step(layers, x))
+        for name, step in steps.items()
+    }
+    with faketools.fake_pmap():
+        base, faked = best_times(calls, rounds=25, seconds=0.05).values()
+    return "4 layers of 32x32", f"{base * 1e6:.0f} us", f"{faked / base:.2f}"
+
+
 def growth(replicas):
     shuffled = np.random.default_rng(0).permutation(replicas)
     groups = shuffled.reshape(-1, 4).tolist()
@@ -119,6 +147,8 @@ if __name__ == "__main__":
             for row in compare(n, groups)
         ],
     )
+    print()
+    print_table(["small step, 8 replicas", "jit(vmap)", "fake_pmap"], [small_step()])
     print()
     print_table(
         ["replicas", "lines of StableHLO", "bytes per replica"],

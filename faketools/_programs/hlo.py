@@ -38,6 +38,16 @@ _PLAIN_SHAPE = re.compile(r"\w+\[[^\]\n]*\](?:\{[^{}\n]*\})?(?= )")
 _WORD = re.compile(r"\w*")
 _OPCODE = re.compile(r" ([a-z][\w-]*)(?=\()")
 _ATTRIBUTE = re.compile(r", ([\w-]+)=")
+# Most instructions and attributes nest no brackets, and are read in one match.
+_FLAT = r"""[^"'()\[\]{}\n]"""
+_FLAT_INSTRUCTION = re.compile(
+    rf"({_PLAIN_SHAPE.pattern}){_OPCODE.pattern}\(({_FLAT}*+)\)"
+)
+_FLAT_ATTRIBUTE = re.compile(
+    rf", (?!device_ids=)([\w-]+)=([\w%.-]++|\{{(?:{_FLAT}++|{_STRING})*+\}})(?=, |\n)"
+)
+_FLAT_OPERANDS = re.compile(r"%?[\w.-]++(?:, %?[\w.-]++)*+")
+_FIELD = re.compile(rf"(\w+)=({_STRING}|\w+)")
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<= ]*)\]")
 _CALLS = (
     "calls",
@@ -81,12 +91,13 @@ class Instruction(NamedTuple):
     def operands(self) -> list[str]:
         if self.opcode in ("constant", "parameter"):
             return []
+        if _FLAT_OPERANDS.fullmatch(self.inside):
+            return self.inside.replace("%", "").split(", ")
         parts = _pieces(re.sub(r"/\*.*?\*/", "", self.inside))
         return [part.split()[-1].lstrip("%") for part in parts]
 
     def metadata(self) -> dict[str, str]:
-        text = self.attributes.get("metadata", "")
-        fields = re.findall(rf"(\w+)=({_STRING}|\w+)", text)
+        fields = _FIELD.findall(self.attributes.get("metadata", ""))
         return {key: _unescaped(value) for key, value in fields}
 
 
@@ -120,6 +131,12 @@ class Module:
     def device_count(self) -> int:
         counts = "num_partitions", "replica_count"
         return math.prod(int(self.attributes.get(name, 1)) for name in counts)
+
+    @functools.cached_property
+    def dtypes(self) -> set[str]:
+        """The element types of all instructions."""
+        shapes = {i.shape for each in self.computations.values() for i in each.values()}
+        return {dtype for shape in shapes for dtype, _ in _ARRAY.findall(shape)}
 
     def called(self, instruction: Instruction, attribute: str) -> Computation:
         return self.computations[instruction.attributes[attribute].lstrip("%")]
@@ -182,24 +199,32 @@ class _Reader:
             is_root, name = self._need(_NAME).groups()
             if name in computation:
                 self._fail()
-            start = self._at
-            if not self._take(_PLAIN_SHAPE):  # A tuple, or a buffer: `b(f32[4])`.
-                self._take(_WORD)
-                self._parenthesised()
-            shape = self._text[start : self._at]
-            opcode = self._need(_OPCODE)[1]
+            flat = self._take(_FLAT_INSTRUCTION)
+            shape, opcode, inside = flat.groups() if flat else self._operation()
             computation[name] = Instruction(
-                name, shape, opcode, self._parenthesised(), self._attributes()
+                name, shape, opcode, inside, self._attributes()
             )
             root = name if is_root else root
         computation.root = computation[root or next(reversed(computation))]
         self._attributes()
         return computation
 
+    def _operation(self) -> tuple[str, str, str]:
+        """Reads `shape opcode(operands)`."""
+        start = self._at
+        if not self._take(_PLAIN_SHAPE):  # A tuple, or a buffer: `b(f32[4])`.
+            self._take(_WORD)
+            self._parenthesised()
+        shape = self._text[start : self._at]
+        return shape, self._need(_OPCODE)[1], self._parenthesised()
+
     def _attributes(self) -> dict[str, str]:
         """Reads to the end of the line on which the last value ends."""
         attributes: dict[str, str] = {}
-        while key := self._take(_ATTRIBUTE):
+        while key := self._take(_FLAT_ATTRIBUTE) or self._take(_ATTRIBUTE):
+            if key.re is _FLAT_ATTRIBUTE:
+                attributes[key[1]] = key[2]
+                continue
             start = self._at
             if key[1] in _FREE_TEXT and self._text.startswith("{", start):
                 depth = 0
@@ -283,6 +308,7 @@ def arrays(shape: str) -> list[Array]:
     ]
 
 
+@functools.lru_cache(maxsize=1024)  # Many instructions share their outer frames.
 def _field(entry: str, name: str) -> int:
     found = re.search(rf"\b{name}=(\d+)", entry)
     return int(found[1]) if found else 0
@@ -291,5 +317,7 @@ def _field(entry: str, name: str) -> int:
 def _unescaped(value: str) -> str:
     if not value.startswith('"'):
         return value
+    if "\\" not in value:
+        return value[1:-1]
     raw = codecs.decode(value[1:-1].encode(), "unicode_escape").encode("latin-1")
     return raw.decode(errors="replace")

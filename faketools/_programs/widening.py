@@ -21,6 +21,8 @@ def as_asked(
 ) -> list[Array]:
     """Returns the results of `collective`, with the types that they had at first."""
     results, operands = hlo.arrays(collective.shape), collective.operands()
+    if not any(map(_NARROW.fullmatch, module.dtypes)):
+        return results
     users: list[list[Instruction]] = [[] for _ in results]
     if collective.shape.startswith("("):
         for user in scope.users[collective.name]:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from faketools._jax.arrays import has_one_buffer
+from faketools._jax.compiled.fake_programs import holds_replicas
 from faketools._jax.releases import partitions
 from faketools._jax.tracing import outside_traces
 from faketools._util.prng_keys import is_key
@@ -55,7 +56,7 @@ def read(array: Array) -> Parts:
     if not isinstance(array, jax.Array):
         return {whole(array.shape): [Copy(array, [])]}
     shape, keys, sharding = array.shape, is_key(array), array.sharding
-    one_buffer = has_one_buffer(array)
+    one_buffer = has_one_buffer(array) or holds_replicas(array)
     if keys:
         with outside_traces():
             array = jax.random.key_data(array)

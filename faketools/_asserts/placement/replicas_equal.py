@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar, Unpack
+from typing import Generic, NamedTuple, TypeAlias, TypeVar, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from faketools._asserts.compare.judge import ValueCheck
 from faketools._asserts.compare.rules import Close, checked_tolerance
 from faketools._asserts.placement.readable import why_unreadable
 from faketools._asserts.placement.sharding_text import devices_of, numbered, region_text
+from faketools._jax.tracers import concrete_array_type
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect
 from faketools._util.text import brief, counted, device_names
@@ -35,6 +36,11 @@ _GATHER_FIRST = (
     "call assert_hosts_agree(tree) on each of them, or, for a tolerance:\n"
     "  own = jax.tree.map(lambda x: x.addressable_data(0), tree)\n"
     "  assert_replicas_equal(multihost_utils.process_allgather(own), axis=0)"
+)
+_GATHER_REPLICAS = (
+    "Those on this host agree, but pmap returns no others. To compare all, pass\n"
+    "  multihost_utils.process_allgather(tree, tiled=True)\n"
+    "or, to compare only this host's, jax.device_get(tree)."
 )
 
 _Array: TypeAlias = "jax.Array | NDArray[np.generic]"
@@ -117,6 +123,9 @@ def assert_replicas_equal(
     if unseen := _each(flat, _unseen_devices):
         verdict = "have copies on other hosts"
         raise Misuse(str(leaves.failure(tree, unseen, verdict, _GATHER_FIRST)))
+    if axis is not None and (local := _each(flat, lambda x: _only_local(x, axis))):
+        verdict = "have replicas on other hosts"
+        raise Misuse(str(leaves.failure(tree, local, verdict, _GATHER_REPLICAS)))
 
 
 def _each(
@@ -149,6 +158,17 @@ def _unseen_devices(leaf: object) -> str | None:
     return f"not seen on {device_names(remote)}"
 
 
+def _only_local(leaf: object, axis: int) -> str | None:
+    """With several hosts, pmap's results have a slice for each local device alone."""
+    if jax.process_count() == 1 or not isinstance(leaf, jax.Array):
+        return None
+    sharding, count = leaf.sharding, jax.local_device_count()
+    is_pmaps = isinstance(sharding, jax.NamedSharding) and (
+        leaf.shape[axis] == sharding.num_devices == count
+    )
+    return f"has {count} of {jax.device_count()} replicas" if is_pmaps else None
+
+
 def _without_replicas(flat: Sequence[object], axis: int) -> dict[int, str]:
     """Names the leaves that are not stacked like the others."""
     sizes, problems = {}, {}
@@ -165,7 +185,20 @@ def _without_replicas(flat: Sequence[object], axis: int) -> dict[int, str]:
     return problems
 
 
+def _has_identical_copies(leaf: _Array) -> bool:
+    """A short cut for the usual case: a replicated array that has not drifted."""
+    if type(leaf) is not concrete_array_type():  # Keys, or a fake's array.
+        return False
+    array = cast(jax.Array, leaf)
+    if not array.is_fully_replicated:
+        return False
+    copies = [np.asarray(shard.data) for shard in array.addressable_shards]
+    return all(device_copies.same_bytes(copies[0], each) for each in copies[1:])
+
+
 def _odd_devices(rule: Close, leaf: _Array) -> str | None:
+    if _has_identical_copies(leaf):
+        return None
     found = []
     for region, held in device_copies.read(leaf).items():
         if len(held) == 1:
@@ -181,11 +214,12 @@ def _odd_devices(rule: Close, leaf: _Array) -> str | None:
 
 def _odd_replicas(rule: Close, leaf: _Array, axis: int) -> str | None:
     axis %= leaf.ndim
+    order = axis, *range(axis), *range(axis + 1, leaf.ndim)
     # For each part of a replica, the blocks of replicas that the devices hold.
     blocks: dict[device_copies.Region, list[tuple[int, Copy]]] = {}
     for region, held in device_copies.read(leaf).items() if leaf.size else ():
         blocks.setdefault(region[:axis] + region[axis + 1 :], []).extend(
-            (region[axis][0], Copy(np.moveaxis(copy.value, axis, 0), copy.devices))
+            (region[axis][0], Copy(copy.value.transpose(order), copy.devices))
             for copy in held
         )
     if all(_plainly_agree(rule, stack) for stack in blocks.values()):
@@ -230,7 +264,11 @@ def _plainly_agree(rule: Close, stack: list[tuple[int, Copy]]) -> bool:
     """Compares whole blocks at once, which is much faster for many replicas."""
     first = min(stack, key=lambda block: block[0])[1].value[:1]
     for _, block in stack:
-        repeated = np.broadcast_to(first, block.value.shape)
+        shape = block.value.shape  # For small blocks, to repeat is quicker than a view.
+        is_small = block.value.size <= device_copies.BLOCK
+        repeated = (
+            first.repeat(shape[0], 0) if is_small else np.broadcast_to(first, shape)
+        )
         if not device_copies.same_bytes(block.value, repeated) and mismatches.find(
             rule, [device_copies.read(block.value), device_copies.read(repeated)]
         ):

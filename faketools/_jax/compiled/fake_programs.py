@@ -36,11 +36,17 @@ def mark_replicas(leaves: Sequence[object], axes: Sequence[int | None]) -> None:
             leaf.__dict__[_REPLICA_AXIS] = axis
 
 
+def holds_replicas(array: jax.Array) -> bool:
+    """Whether it is a faked pmap's result, with all replicas on one device."""
+    is_marked = _REPLICA_AXIS in getattr(array, "__dict__", ())
+    return is_marked and array.sharding.num_devices == 1
+
+
 def replica_slices(array: jax.Array) -> list[tuple[slice, ...]]:
     """Returns each replica's index in a faked pmap's result. Other arrays have none."""
-    axis = getattr(array, "__dict__", {}).get(_REPLICA_AXIS)
-    if axis is None or array.sharding.num_devices > 1:
+    if not holds_replicas(array):
         return []
+    axis = vars(array)[_REPLICA_AXIS]
     before, after = (slice(None),) * axis, (slice(None),) * (array.ndim - axis - 1)
     return [(*before, slice(i, i + 1), *after) for i in range(array.shape[axis])]
 

@@ -15,7 +15,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from faketools._jax.compiled.pmapped import Pmapped, pmapped_from
-from faketools._jax.hooks.patch import Wrapper, wrapped
+from faketools._jax.hooks.patch import Wrapper, changed, wrapped
 from faketools._jax.lookup import unsupported
 from faketools._jax.names import Names, private
 
@@ -143,23 +143,31 @@ def pmap_taken_over(current_mode: Callable[[], Mode | None]) -> Iterator[None]:
     """Runs pmapped functions in `current_mode()`."""
     fake_build = _cached_build()
 
-    def mapped_size(
-        real_size: Wrapper, args: Sequence[object], in_axes: Sequence[int | None]
-    ) -> object:
-        mode = current_mode()
-        return 1 if mode and mode.fake_parallel_axis else real_size(args, in_axes)
+    # Every call passes through all three, so they spare the frame that `wrapped` adds.
+    def size_from(real: Wrapper) -> Wrapper:
+        def mapped_size(args: object, in_axes: object) -> object:
+            mode = current_mode()
+            return 1 if mode and mode.fake_parallel_axis else real(args, in_axes)
 
-    def mesh_devices(real_devices: Wrapper, *options: Any) -> object:
-        mode = current_mode()
-        return Request(mode, *options) if mode else real_devices(*options)
+        return functools.update_wrapper(mapped_size, real)
 
-    def build(real_build: Wrapper, *args: object) -> object:
-        return (fake_build if type(args[-2]) is Request else real_build)(*args)
+    def devices_from(real: Wrapper) -> Wrapper:
+        def mesh_devices(*options: Any) -> object:
+            mode = current_mode()
+            return Request(mode, *options) if mode else real(*options)
+
+        return functools.update_wrapper(mesh_devices, real)
+
+    def build_from(real: Wrapper) -> Wrapper:
+        def build(*args: object) -> object:
+            return (fake_build if type(args[-2]) is Request else real)(*args)
+
+        return functools.update_wrapper(build, real)
 
     with (
-        wrapped(Names.pmap_build, build),
-        wrapped(Names.pmap_devices, mesh_devices),
-        wrapped(Names.pmap_size, mapped_size),
+        changed(Names.pmap_build, build_from),
+        changed(Names.pmap_devices, devices_from),
+        changed(Names.pmap_size, size_from),
     ):
         yield
 

@@ -98,8 +98,11 @@ class FakePmapped:
             if args[i] is not given[i] and args[i].is_deleted():
                 given[i].delete()
         leaves, tree = jax.tree_util.default_registry.flatten(result)
-        if not compiled and (axes := self._out_axes.get(tree)):
-            mark_replicas(leaves, axes)
+        if not compiled and (known := self._out_axes):
+            # Hashing a tree is slow, and most functions return only one.
+            axes = next(iter(known.values())) if len(known) == 1 else known.get(tree)
+            if axes and len(axes) == len(leaves):
+                mark_replicas(leaves, axes)
         return result
 
     def _run(self, engine: Engine, args: Sequence[jax.Array]) -> object:

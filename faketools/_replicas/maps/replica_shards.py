@@ -13,7 +13,7 @@ import jax
 from jax import lax
 
 from faketools._jax import meshes
-from faketools._jax.compiled.fake_programs import replica_slices
+from faketools._jax.compiled.fake_programs import holds_replicas, replica_slices
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
 from faketools._jax.names import Names
 from faketools._jax.tracing import outside_traces
@@ -75,5 +75,5 @@ def adapt_orbax() -> None:
 def _with_unmarked_array(
     plan: Wrapper, arr: jax.Array, *args: object, **kwargs: object
 ) -> object:
-    plain = jax.device_put(arr, arr.sharding) if replica_slices(arr) else arr
+    plain = jax.device_put(arr, arr.sharding) if holds_replicas(arr) else arr
     return plan(plain, *args, **kwargs)

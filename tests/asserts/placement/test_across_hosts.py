@@ -45,6 +45,7 @@ def verdicts_on_one_host():
             ft.assert_replicas_equal, array(P("hosts"), lambda i: 1), axis=0
         ),
         "gathered": verdict(ft.assert_replicas_equal, gathered, axis=0),
+        "from pmap": verdict(ft.assert_replicas_equal, total, axis=0),
         "total": float(ft.unreplicate(total)),
     }
 
@@ -56,6 +57,7 @@ def test_each_host_checks_what_it_can_and_says_what_it_cannot():
         assert "'hosts', 'local' unused" in found["replicated"]
         assert "copies on other hosts" in found["hosts differ"]
         assert "copies on other hosts" in found["stacked"]
+        assert "has 2 of 4 replicas" in found["from pmap"]
         assert "differs from" in found["devices differ"]
         assert "replica 1 differs from replica 0" in found["gathered"]
         assert found["total"] == 4
