@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 
 import faketools
 
@@ -160,6 +161,14 @@ def test_a_named_mesh_rounds_but_not_its_host(pod, kept):
         assert len(survivors(lambda x, y: by_row(x[:4], y))) == 3
         assert survivors(lambda x, y: by_row(np.stack([x, x]), y)) == kept
     assert len(survivors(jnp.dot)) == 3
+
+
+@pytest.mark.fake_mesh("v5p-8")
+def test_a_named_mesh_rounds_in_kernels():
+    def kernel(x, y, result):
+        result[...] = jnp.dot(x[...], y[...])
+
+    assert not survivors(pl.pallas_call(kernel, jax.ShapeDtypeStruct(EYE.shape, "f")))
 
 
 def test_nothing_compiled_under_it_is_served_elsewhere():

@@ -22,7 +22,7 @@ from faketools._asserts.placement.sharding_text import (
 )
 from faketools._jax.compiled import buffers, executables, shared_buffers
 from faketools._jax.compiled.layouts import stored_layout
-from faketools._jax.unknowns import Aspect, why_unknown
+from faketools._jax.unknowns import Aspect
 from faketools._programs.state_pairs import same_type, state_pairs
 from faketools._util.text import brief, bytes_text, describe, table
 
@@ -164,13 +164,10 @@ class Donation:
 
     def losses(self, chosen: Sequence[int]) -> dict[int, Loss]:
         """Returns, for each of these leaves whose buffer is not reused, the reason."""
-        leaves.refuse_unknown(self.compiled, Aspect.SHARDING)
+        leaves.refuse_unknown(self.compiled, Aspect.SHARDING, Aspect.COMPILED)
         parameters = executables.used_arguments(self.compiled)
         used, _ = buffers.compiled_buffers(buffers.executable_of(self.compiled))
         reused = {i for i, number in parameters.items() if used[number].reused}
-        if why_unknown(self.compiled, Aspect.COMPILED):
-            # It is compiled for one device, where a change of sharding costs nothing.
-            reused = {i for i in reused if not self._change(i)}
         twins = shared_buffers.sharing({i: self.given[i] for i in parameters})
         losses, left_out = {}, []
         for i in chosen:

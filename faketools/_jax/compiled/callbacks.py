@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
-from types import FunctionType
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
 
 import jax
 
@@ -24,12 +24,13 @@ def host_callbacks(executable: object) -> Sequence[object]:
     return getattr(parts, "host_callbacks", ())
 
 
-def functions_behind(callback: object) -> list[FunctionType]:
+def functions_behind(callback: object) -> list[Callable[..., object]]:
     """Returns the functions outside JAX that one of `host_callbacks` wraps."""
+    held = (getattr(each, "callback_func", each) for each in _held(callback, set()))
     return [
         each
-        for each in _held(callback, set())
-        if isinstance(each, FunctionType) and not _is_a_wrapper(each)
+        for each in held
+        if isinstance(each, FunctionType | MethodType) and not _is_a_wrapper(each)
     ]
 
 
@@ -51,7 +52,7 @@ def _names_other_device(callback: object) -> bool:
     return any(given.get(name) is not None for name in _OTHER_DEVICE)
 
 
-def _is_a_wrapper(function: FunctionType) -> bool:
+def _is_a_wrapper(function: FunctionType | MethodType) -> bool:
     return str(function.__module__).startswith(_WRAPPING_MODULES)
 
 

@@ -156,5 +156,5 @@ def test_bad_calls(failure):
         assert "must be" in failure(ft.assert_collectives, program, all_reduce=count)
     with pytest.raises(TypeError, match="psum"):
         ft.assert_collectives(program, psum=0)
-    with pytest.raises(TypeError, match=r"lower\(\*args\)"):
+    with pytest.raises(TypeError, match="missing 1 required"):
         ft.collectives_of(jax.jit(jnp.sin))

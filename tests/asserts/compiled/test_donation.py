@@ -209,3 +209,19 @@ def test_a_weak_type_that_changes_is_not_preserved(failure):
     step = donating(lambda total, x: total + x)
     text = failure(ft.assert_layout_preserved, step, jnp.asarray(0.0), jnp.float32(1))
     assert "loses a weak type" in text
+
+
+@pytest.mark.parametrize("fake", [ft.fake_devices, ft.fake_mesh])
+@pytest.mark.parametrize("how", ["assembled", "put again"])
+def test_leaves_that_share_their_shards(fake, how, failure):
+    with fake(4):
+        whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P())
+        source = jnp.arange(8.0)
+        mu = jax.device_put(source, whole)
+        if how == "assembled":
+            shards = [shard.data for shard in mu.addressable_shards]
+            nu = jax.make_array_from_single_device_arrays(mu.shape, whole, shards)
+        else:
+            nu = jax.device_put(mu, whole)
+        text = failure(ft.assert_donated, donating(add_one), [mu, nu], argnums=0)
+        assert "shares its buffer" in text

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from jax.experimental import io_callback
+from jax.experimental import io_callback, pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from numpy import asarray
 
 import faketools as ft
@@ -214,3 +215,16 @@ def test_gathering_the_result_of_a_faked_pmap():
 def test_a_callback_outside_jit(transform, callback):
     function = transform(lambda x: callback(x) or x.sum())
     assert "host callback, outside jit" in message(function, jnp.ones(2))
+
+
+@pytest.mark.slow
+@pytest.mark.fake_mesh("v5p-8")
+def test_a_kernel_that_a_fake_simulates_does_not_count():
+    def copy(source, target, semaphore):
+        pltpu.async_copy(source, target, semaphore).wait()
+
+    x, scratch = jnp.ones((8, 128)), [pltpu.SemaphoreType.DMA]
+    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    kernel = jax.jit(pl.pallas_call(copy, result, scratch_shapes=scratch))
+    with ft.assert_no_host_sync():
+        kernel(x).block_until_ready()

@@ -32,6 +32,7 @@ _DEBUG_PRINT_BIND = Name(
     "Prints without a program, outside jit",
     takes="args params",
 )
+_CALLING_BACK = ("faketools._replicas.", "faketools._mesh.kernels.")
 
 
 class Read(NamedTuple):
@@ -58,9 +59,9 @@ def watching() -> Iterator[Syncs]:
 
 
 def is_a_fakes_callback(callback: object) -> bool:
-    """The engine reports through callbacks what would hang real devices."""
+    """Through callbacks, fakes report what would hang devices, and simulate kernels."""
     modules = [str(function.__module__) for function in functions_behind(callback)]
-    return any(module.startswith("faketools._replicas.") for module in modules)
+    return any(module.startswith(_CALLING_BACK) for module in modules)
 
 
 def _on_read(array: object, via: str) -> None:
