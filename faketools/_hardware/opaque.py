@@ -10,7 +10,9 @@ import re
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
+from faketools._hardware import ragged
 from faketools._jax.compiled.types import Module, Operation
 from faketools._jax.lookup import Name
 from faketools._jax.names import private
@@ -32,6 +34,7 @@ _CALLBACKS = {
     },
 }
 _IN_TEXT = re.compile(
+    r"custom-call(\(.*\)), custom_call_target="
     rf'"(?:{_TARGET}\w*|{_CALLBACK}|{_PARTITIONED_CALLBACK})"(.*), '
     r"backend_config=\{index = (\d+) : ui64\}"
 )
@@ -41,7 +44,16 @@ _BUILT_IN = re.compile(
     r"|InspectSharding|LayoutConstraint|annotate_device_placement|shape_assertion"
     r"|(Approx)?TopK|Qr|Eigh|ProductOfElementaryHouseholderReflectors"
 )
-_NOT_ON_CPUS = ("stablehlo.send", "stablehlo.recv", "stablehlo.collective_broadcast")
+_NOT_ON_CPUS = {
+    "stablehlo.send": "collective_send",
+    "stablehlo.recv": "collective_recv",
+    "stablehlo.collective_broadcast": "collective_broadcast",
+}
+# The collectives that a CPU lacks, by their names in HLO.
+_OPCODES = {
+    "ragged_all_to_all": "ragged-all-to-all",
+    "collective_broadcast": "collective-broadcast",
+}
 _TILES = re.compile(r":[^}]*")
 _FFI = 4  # StableHLO's number for the typed calling convention.
 
@@ -49,14 +61,13 @@ _FFI = 4  # StableHLO's number for the typed calling convention.
 class Original(NamedTuple):
     """What an opaque call stands for, as XLA would print it."""
 
-    target: str
-    config: str
+    opcode: str
+    attributes: str
 
 
-def for_the_cpu(module: Module) -> tuple[Module, list[Original]]:
-    """Returns a copy of `module` that a CPU compiles, and what was taken out of it."""
+def for_the_cpu(module: Module, originals: list[Original]) -> Module:
+    """Returns a copy of `module` that a CPU compiles, and lists what was taken out."""
     _register_targets()
-    originals = list[Original]()
     copy = copy_of(module)
     with module.context, module.operation.location:
         for operation in _operations(copy):
@@ -68,11 +79,13 @@ def for_the_cpu(module: Module) -> tuple[Module, list[Original]]:
                     operation.attributes["call_target_name"].value
                 ):
                     _make_opaque(operation, originals)
+            elif operation.name == "chlo.ragged_dot":
+                ragged.replace(operation)
             elif operation.name == "func.func":
                 _drop_tiles(operation)
             elif "algorithm" in attributes and "dot" in operation.name:
                 del attributes["algorithm"]  # A CPU has few of them.
-    return copy, originals
+    return copy
 
 
 def copy_of(module: Module) -> Module:
@@ -85,12 +98,17 @@ def copy_of(module: Module) -> Module:
     return copy
 
 
+def text_of(module: Module) -> str:
+    """Leaves out large constants."""
+    return str(module.operation.get_asm(large_elements_limit=8, assume_verified=True))
+
+
 def restored(text: str, originals: list[Original]) -> str:
     """Gives the opaque calls in a compiled program's text their own names back."""
 
     def restore(call: re.Match[str]) -> str:
-        target, config = originals[int(call[2])]
-        return f'"{target}"{call[1]}' + (f", backend_config={config}" if config else "")
+        opcode, attributes = originals[int(call[3])]
+        return f"{opcode}{call[1]}, {attributes}{call[2]}"
 
     return _IN_TEXT.sub(restore, text) if originals else text
 
@@ -116,15 +134,18 @@ def _operations(module: Module) -> list[Operation]:
 
 def _as_custom_call(operation: Operation) -> Operation:
     ir, old = private.ir, operation.attributes
-    name = operation.name.removeprefix("stablehlo.").replace("_", "-")
+    name = _NOT_ON_CPUS[operation.name]
     if "is_host_transfer" in old and old["is_host_transfer"].value:
         name = "host_callback"
     attributes = {
         "call_target_name": ir.StringAttr.get(name),
-        "has_side_effect": ir.BoolAttr.get(name != "collective-broadcast"),
+        "has_side_effect": ir.BoolAttr.get(name not in _OPCODES),
     }
     if "sdy.sharding" in old:
         attributes["sdy.sharding"] = old["sdy.sharding"]
+    if "replica_groups" in old:
+        groups = {"replica_groups": old["replica_groups"]}
+        attributes["backend_config"] = ir.DictAttr.get(groups)
     call: Operation = ir.Operation.create(
         "stablehlo.custom_call",
         [result.type for result in operation.results],
@@ -140,26 +161,37 @@ def _as_custom_call(operation: Operation) -> Operation:
 
 
 def _make_opaque(call: Operation, originals: list[Original]) -> None:
-    ir, attributes, config = private.ir, call.attributes, ""
-    for name in ("backend_config", "mhlo.backend_config"):
-        if name in attributes:
-            config = _config_text(attributes[name]) or config
-            del attributes[name]
+    ir, attributes = private.ir, call.attributes
+    number = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), len(originals))
+    originals.append(_original(call))
+    if "mhlo.backend_config" in attributes:
+        del attributes["mhlo.backend_config"]
     if "called_computations" in attributes:
         del attributes["called_computations"]
     # JAX gives this to the library calls that XLA may split along their batch.
     is_batched = "mhlo.frontend_attributes" in attributes and (
         "num_batch_dims" in attributes["mhlo.frontend_attributes"]
     )
-    number = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), len(originals))
-    originals.append(Original(attributes["call_target_name"].value, config))
     target = _BATCHED_TARGET if is_batched else _TARGET
-    target = _CALLBACKS.get(originals[-1].target, target)
+    target = _CALLBACKS.get(attributes["call_target_name"].value, target)
     attributes["call_target_name"] = ir.StringAttr.get(target)
     attributes["api_version"] = ir.IntegerAttr.get(
         ir.IntegerType.get_signless(32), _FFI
     )
     attributes["backend_config"] = ir.DictAttr.get({"index": number})
+
+
+def _original(call: Operation) -> Original:
+    attributes = call.attributes
+    target = attributes["call_target_name"].value
+    if target in _OPCODES:
+        groups = np.array(attributes["backend_config"]["replica_groups"]).tolist()
+        listed = str(groups).replace(" ", "").replace("[", "{").replace("]", "}")
+        return Original(_OPCODES[target], f"channel_id=1, replica_groups={listed}")
+    names = "mhlo.backend_config", "backend_config"
+    config = next((_config_text(attributes[n]) for n in names if n in attributes), "")
+    text = f'custom_call_target="{target}"'
+    return Original("custom-call", text + (config and f", backend_config={config}"))
 
 
 def _config_text(config: object) -> str:

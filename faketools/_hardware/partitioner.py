@@ -4,7 +4,9 @@ Shardings, donation, collectives and errors are decided by XLA's partitioner, wh
 platforms share, and which needs no devices.
 """
 
+import contextlib
 import functools
+import re
 import threading
 from typing import Any
 
@@ -15,6 +17,7 @@ from faketools._errors import UnsupportedJaxError
 from faketools._hardware import opaque
 from faketools._jax.compiled.types import Client, CompileOptions, Module
 from faketools._jax.hooks.devices import make_cpu_client
+from faketools._jax.hooks.patch import wrapped
 from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._util.arguments import MAX_DEVICES
@@ -26,6 +29,15 @@ _COST_ANALYSIS = Name(
     "lib:_jax.hlo_module_cost_analysis", "Counts a partitioned program's operations"
 )
 _IR_CONTEXT = Name("interpreters.mlir:make_ir_context", "Parses a module")
+_LOWER_A_RULE = Name(
+    "interpreters.mlir:build_mlir_module_helper",
+    "Lowers the rule of a custom_partitioning",
+    takes="closed_jaxpr name platforms backend axis_context",
+)
+
+# JAX puts this in the sum of a psum in a shard_map with Auto axes left. The pass of the
+# CPU's that widens such a sum then aborts the process. No accelerator has that pass.
+_CONSTRAINED_BFLOAT16 = re.compile(r"sdy\.sharding_constraint .*: tensor<bf16>")
 
 _lock = threading.Lock()
 _with_devices: list[Client] = []
@@ -82,27 +94,40 @@ def partition(module: Module, options: CompileOptions, platform: str) -> Partiti
         jax.errors.JaxRuntimeError: XLA refuses the program.
         UnsupportedJaxError: There is a `refusal` for so many devices.
     """
-    count = options.num_partitions
-    if reason := refusal(count):
+    if reason := refusal(options.num_partitions):
         raise UnsupportedJaxError(f"{reason}.")
-    originals: list[opaque.Original] = []
-    if platform != "cpu":
-        module, originals = opaque.for_the_cpu(module)
-    options = _for_the_cpu(options, platform)
+    text, originals = opaque.text_of(module), list[opaque.Original]()
+    options = _for_the_cpu(options, platform, text)
+    with contextlib.ExitStack() as stack:
+        if platform != "cpu":
+            module = opaque.for_the_cpu(module, originals)
+        if platform != "cpu" and "@CustomSPMDPartitioning" in text:
+            # The rule of a custom_partitioning is lowered while XLA compiles.
+            stack.enter_context(
+                wrapped(
+                    _LOWER_A_RULE,
+                    lambda lower, *args, **kwargs: opaque.for_the_cpu(
+                        lower(*args, **kwargs), originals
+                    ),
+                )
+            )
+        return Partitioned(_compiled(module, options), originals, platform)
+
+
+def _compiled(module: Module, options: CompileOptions) -> object:
+    count = options.num_partitions
     if needs_devices():
         client = _client_with(count)
         options.device_assignment = private.DeviceAssignment.create(
             np.arange(count)[None]
         )
         devices = private.DeviceList(tuple(client.devices()[:count]))
-        executable = client.compile_and_load(module, devices, options)
-        return Partitioned(executable, originals, platform)
+        return client.compile_and_load(module, devices, options)
     client = _client(many=count > MAX_DEVICES)
-    devices = private.DeviceList(tuple(client.devices()))
-    return Partitioned(client.compile(module, devices, options), originals, platform)
+    return client.compile(module, private.DeviceList(tuple(client.devices())), options)
 
 
-def _for_the_cpu(given: CompileOptions, platform: str) -> CompileOptions:
+def _for_the_cpu(given: CompileOptions, platform: str, text: str) -> CompileOptions:
     options: CompileOptions = private.get_compile_options(
         num_replicas=1, num_partitions=given.num_partitions, detailed_logging=False
     )
@@ -115,10 +140,13 @@ def _for_the_cpu(given: CompileOptions, platform: str) -> CompileOptions:
         "use_shardy_partitioner",
     ):
         setattr(build, name, getattr(given.executable_build_options, name))
+    disabled = [build.debug_options.xla_disable_hlo_passes]
     if platform != "cpu":
         # An accelerator fuses nothing across an optimization barrier. A CPU would.
-        disabled = build.debug_options.xla_disable_hlo_passes, "cse_barrier_expander"
-        build.debug_options.xla_disable_hlo_passes = ",".join(filter(None, disabled))
+        disabled.append("cse_barrier_expander")
+    if _CONSTRAINED_BFLOAT16.search(text):
+        disabled.append("all-reduce-promotion")
+    build.debug_options.xla_disable_hlo_passes = ",".join(filter(None, disabled))
     # The machine code is never run. XLA's own passes do not depend on this.
     build.debug_options.xla_backend_optimization_level = 0
     build.debug_options.xla_llvm_disable_expensive_passes = True

@@ -160,6 +160,8 @@ def _lower(
     if (
         tuple(options["platforms"]) != (platform,)
         or options["lowering_parameters"].for_export
+        # Anything else is a custom_partitioning's rule, lowered for the partitioner.
+        or not isinstance(options["axis_context"], private.ShardingContext)
     ):
         return original(name, jaxpr, **options)
     count = options.get("num_partitions", 1)

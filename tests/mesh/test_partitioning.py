@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.experimental import pallas as pl
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
+from support import run_code
 
 import faketools as ft
 from faketools._hardware import partitioner
@@ -157,6 +159,63 @@ def test_a_kernel_counts_as_one_operation():
     assert " while(" not in compiled.as_text()
     ft.assert_collectives(compiled, all_reduce=1)
     np.testing.assert_array_equal(compiled(x), np.full((8, 128), 8))
+
+
+@pytest.mark.fake_mesh("v5e-8")
+def test_a_kernel_in_the_rule_of_a_custom_partitioning():
+    def double(source, result):
+        result[...] = source[...] * 2
+
+    def partition(mesh, arguments, result):
+        kernel = lambda x: pl.pallas_call(double, jax.ShapeDtypeStruct(x.shape, "f"))(x)
+        return mesh, kernel, result.sharding, (arguments[0].sharding,)
+
+    doubled = custom_partitioning(lambda x: x * 2)
+    doubled.def_partition(partition=partition, sharding_rule="i j -> i j")
+    x = on("a", value=np.ones((32, 128), "f"))
+    compiled = jax.jit(doubled).lower(x).compile()
+    assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 1
+    np.testing.assert_array_equal(compiled(x), np.full((32, 128), 2))
+
+
+@pytest.mark.fake_mesh("v5e-8")
+def test_experts_with_ragged_products_and_collectives():
+    def local(x, w):
+        start = lax.pcast(jnp.arange(4), "a", to="varying")
+        one, mine = jnp.ones_like(start), lax.axis_index("a")
+        x = lax.ragged_all_to_all(x, x, start, one, one * mine, one, axis_name="a")
+        return lax.ragged_dot(x, w, jnp.array([1, 3]))
+
+    layer = jax.shard_map(local, mesh=grid(), in_specs=P("a"), out_specs=P("a"))
+    step = jax.jit(jax.grad(lambda w, x: jnp.square(layer(x, w)).sum()))
+    w, x = on("a", value=np.ones((8, 8, 8), "f")), on("a", value=np.ones((16, 8), "f"))
+    compiled = step.lower(w, x).compile()
+    [found] = ft.collectives_of(compiled)
+    assert (found.kind, found.axes) == ("ragged_all_to_all", ("a",))
+    np.testing.assert_array_equal(compiled(w, x)[:2, 0, 0], [16, 48])
+
+
+@pytest.mark.slow
+def test_a_bfloat16_psum_beside_auto_axes_does_not_abort():
+    run_code("""
+        import jax, jax.numpy as jnp, faketools
+        axes = (2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2
+        with faketools.fake_mesh(4), jax.set_mesh(jax.make_mesh(*axes)):
+            specs = dict(in_specs=jax.P("a"), out_specs=jax.P(), axis_names={"a"})
+            total = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "a"), **specs))
+            assert total(jnp.ones(2, "bfloat16")).tolist() == [2]
+    """)
+
+
+@pytest.mark.fake_mesh("h100-8")
+def test_cudnn_refuses_a_split_sequence_and_takes_a_split_batch():
+    attend = jax.jit(
+        lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
+    )
+    q = np.ones((4, 8, 2, 8), jnp.bfloat16)
+    np.testing.assert_array_equal(attend(on("a", value=q)), q)
+    with pytest.raises(Exception, match="Sharding on sequence dim is not allowed"):
+        attend(on(None, "a", value=q))
 
 
 @pytest.mark.skipif(

@@ -35,7 +35,7 @@ class Decisions:
         count = options.num_partitions
         self.refusal, self.is_guess = partitioner.refusal(count), False
         self._is_split = count > 1 and bool(
-            _WORK_FOR_THE_PARTITIONER.search(propagation.text_of(module))
+            _WORK_FOR_THE_PARTITIONER.search(opaque.text_of(module))
         )
         self._partition: Callable[[], Partitioned]
         if self._is_split and not self.refusal:

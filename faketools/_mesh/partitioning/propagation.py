@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from faketools._hardware.opaque import text_of
 from faketools._jax.compiled.types import (
     HloSharding,
     Module,
@@ -49,11 +50,6 @@ _PASSES = (
 _REWRITTEN_BY_XLA = re.compile(
     r"chlo\.(erf|ragged_dot)\b|stablehlo\.(composite|custom_call|scatter)\b"
 )
-
-
-def text_of(module: Module) -> str:
-    """Leaves out large constants."""
-    return str(module.operation.get_asm(large_elements_limit=8, assume_verified=True))
 
 
 def is_sure(module: Module) -> bool:
