@@ -1,8 +1,9 @@
 """How often `assert_numerical_grads` is wrong, beside chex's. Nothing here is timed.
 
 Each function is checked at seeded points with its right gradient, and with each kind
-of bug planted in it. A bug counts only if it changes the gradient by at least 5%, and
-by at least 0.05, in the 2-norm. Both libraries run with their default tolerances.
+of bug planted in it. A bug counts only if it changes the gradient by at least 5% in the
+2-norm, or if it changes one element, of at least 1e-6 times the largest, by half. Both
+libraries run with their default tolerances.
 """
 
 import collections
@@ -17,7 +18,7 @@ from timing import describe_machine, print_table
 import faketools
 
 LIBRARIES = {"chex": chex, "faketools": faketools}
-POINTS = 10
+POINTS = 4
 
 
 def fixed(*shape):
@@ -66,6 +67,13 @@ FUNCTIONS = {
     "high frequency": (lambda x: jnp.sin(200 * x).sum(), (4,)),
     "large sum of squares": (lambda x: (x**2).sum(), (64, 64)),
     "large mean": (lambda x: jnp.abs(10 * x - 1).mean(), (64, 64)),
+    "tiny slope": (lambda x: 1e-5 * jnp.sin(x).sum(), (8,)),
+    "tiny slope, large input": (lambda x: 1e-7 * jnp.sin(x).sum(), (96, 96)),
+    "uneven scales": (lambda x: jnp.sin(x) @ np.logspace(-2, 3, 6, dtype="f"), (6,)),
+    "float32 inside": (lambda x: jnp.sin(x.astype("f")).sum(), (32, 32)),
+    "sines in bfloat16": (lambda x: jnp.sin(x).sum(), (8,)),
+    "softmax in bfloat16": (jax.nn.softmax, (5,)),
+    "attention in bfloat16": (attention, (6, 6)),
 }
 
 
@@ -107,7 +115,7 @@ def spoilt(x, source, factor):
 @spoilt.defjvp
 def _spoilt_jvp(primals, tangents):
     x, source, factor = primals
-    return x, (tangents[0].ravel()[source] * factor).reshape(x.shape)
+    return x, (tangents[0].ravel()[source] * factor.astype(x.dtype)).reshape(x.shape)
 
 
 def passes(library, f, x):
@@ -121,8 +129,11 @@ def passes(library, f, x):
 def matters(gradient, source, factor):
     wrong = np.zeros(gradient.size)
     wrong[source] = gradient.ravel() * factor
-    error = np.linalg.norm(wrong - gradient.ravel())
-    return error >= 0.05 * max(1, np.linalg.norm(gradient))
+    errors, sizes = np.abs(wrong - gradient.ravel()), np.abs(gradient.ravel())
+    one_element = (errors >= np.maximum(sizes / 2, 1e-6 * sizes.max())).any()
+    if one_element and gradient.size <= 4096:
+        return True
+    return np.linalg.norm(errors) >= 0.05 * np.linalg.norm(sizes)
 
 
 def count_errors(seed):
@@ -131,12 +142,13 @@ def count_errors(seed):
     random = np.random.default_rng(seed)
     for name, (function, shape) in FUNCTIONS.items():
         jitted = jax.jit(lambda *args, f=function: f(spoilt(*args)))
+        dtype = jnp.bfloat16 if name.endswith("bfloat16") else jnp.float32
         for point in range(POINTS):
-            x = jnp.asarray(random.normal(size=shape), jnp.float32)
+            x = jnp.asarray(random.normal(size=shape), dtype)
             right = np.arange(x.size, dtype="i4"), np.ones(x.size, "f")
             y, pull_back = jax.vjp(lambda x: jitted(x, *right), x)  # noqa: B023
-            weights = random.choice([-1, 1], y.shape).astype("f")
-            gradient = np.asarray(pull_back(weights)[0])
+            weights = random.choice([-1, 1], y.shape).astype(y.dtype)
+            gradient = np.asarray(pull_back(weights)[0], float)
             cases = {"right": right}
             for bug, plant in BUGS.items() if point < POINTS // 2 else ():
                 source, factor = plant(gradient, random)

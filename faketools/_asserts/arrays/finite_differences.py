@@ -27,8 +27,12 @@ Flat = Callable[..., list[Array]]
 """A function from arrays of floats to a list of them."""
 
 
+# What the tests of sums allow by default. `gradient_elements.py` needs no such number.
+_DEFAULT_ATOL = 0.01
+
+
 class Tolerance(NamedTuple):
-    atol: float
+    atol: float | None
     rtol: float | None
     eps: float | None
 
@@ -58,19 +62,20 @@ class Differences:
         leaves.refuse_unknown(outputs, Aspect.VALUES)
         self.outputs = [np.asarray(y) for y in outputs]
         dtypes = {x.dtype for x in (*point, *self.outputs)}
-        self._precision = max(float(float_info(dtype).eps) for dtype in dtypes)
-        default = min(0.1, max(1e-5, 6 * self._precision**0.5))
-        self._rtol = default if tolerance.rtol is None else tolerance.rtol
+        self.precision = max(float(float_info(dtype).eps) for dtype in dtypes)
+        default = min(0.1, max(1e-5, 6 * self.precision**0.5))
+        self.rtol = default if tolerance.rtol is None else tolerance.rtol
+        self._atol = _DEFAULT_ATOL if tolerance.atol is None else tolerance.atol
 
     def slack(self, gradient: np.ndarray) -> float:
         """Terms may cancel, so `rtol` applies to their sizes, up to a point."""
         sizes = _finite_sizes(joined([gradient]))
-        return float(min(self._rtol * sizes.sum(), 0.1 * sizes.dot(sizes) ** 0.5))
+        return float(min(self.rtol * sizes.sum(), 0.1 * sizes.dot(sizes) ** 0.5))
 
     def balanced(self, weights: list[np.ndarray], move: Move) -> list[np.ndarray]:
         """Shrinks the weights of steep outputs, which would hide errors in others."""
         ends = np.cumsum([y.size for y in self.outputs])[:-1]
-        slopes = self._slopes(move, self._precision ** (1 / 3))
+        slopes = self._slopes(move, self.precision ** (1 / 3))
         sizes = list(map(_largest, np.split(slopes, ends)))
         level = max(1.0, min(sizes))
         return [
@@ -97,7 +102,7 @@ class Differences:
         if all(map(np.array_equal, values, self.outputs)):
             return None
         claimed, actual = joined(values), joined(self.outputs)
-        if np.allclose(claimed, actual, self._rtol, self._tolerance.atol, True):
+        if np.allclose(claimed, actual, self.rtol, self._atol, True):
             return None
         return "the rule's output is not the function's"
 
@@ -112,9 +117,9 @@ class Differences:
         first, bad = None, np.True_
         for slopes in self._estimates(move):
             estimate = view(slopes)
-            excess = np.abs(claimed - estimate) - (self._tolerance.atol + slack)
+            excess = np.abs(claimed - estimate) - (self._atol + slack)
             if move.relative:
-                excess -= self._rtol * np.abs(estimate)
+                excess -= self.rtol * np.abs(estimate)
             bad = bad & ~(excess <= 0)  # NaN if either side is NaN or infinite.
             if not bad.any():
                 return None
@@ -133,7 +138,7 @@ class Differences:
         if self._tolerance.eps is not None:
             yield self._slopes(move, self._tolerance.eps)
             return
-        base = self._precision ** (1 / 3)
+        base = self.precision ** (1 / 3)
         yield from self._trusted(move, base / 5)
         steps = [base * 4, base / 50, base * 20]
         scale = self._scale(move)
@@ -191,7 +196,7 @@ class Differences:
             slopes = take(5e-4 * scale)
             for step in 3e-5, 2e-6, 1.5e-7:
                 previous, slopes = slopes, take(step * scale)
-                allowed = 1e-4 * _largest(slopes) + self._tolerance.atol / 20
+                allowed = 1e-4 * _largest(slopes) + self._atol / 20
                 agree = np.abs(slopes - previous) <= allowed
                 if agree.all():
                     break
@@ -201,15 +206,7 @@ class Differences:
 
     @functools.cached_property
     def _precise_point(self) -> list[np.ndarray] | None:
-        """The point in double precision, if the function is the same there."""
-        if self._precision < 1e-10:
-            return None
-        point = [joined([x]).reshape(x.shape) for x in self._point]
-        with contextlib.suppress(Exception), jax.enable_x64(True):
-            precise, actual = joined(self._f(*point)), joined(self.outputs)
-            if np.abs(precise - actual).max() <= self._rtol * _largest(actual) + 1e-5:
-                return point
-        return None
+        return same_in_precision(self._f, self._point, np.float64)
 
     def _scale(self, move: Move) -> float:
         return max(self._scales[i] for i in move.directions)
@@ -219,11 +216,38 @@ class Differences:
         return list(map(_largest, self._point))
 
     def _resolves(self, move: Move, step: float) -> bool:
-        rounding = self._precision * max(map(_largest, self.outputs))
+        rounding = self.precision * max(map(_largest, self.outputs))
         return (
-            rounding <= 2 * step * self._tolerance.atol
-            and self._precision * self._scale(move) < step
+            rounding <= 2 * step * self._atol
+            and self.precision * self._scale(move) < step
         )
+
+
+def same_in_precision(
+    f: Flat, point: Sequence[np.ndarray], dtype: type[np.floating]
+) -> list[np.ndarray] | None:
+    """Returns the point in `dtype`, if that is wider and `f` is the same there."""
+    wider = [x.astype(np.promote_types(x.dtype, dtype)) for x in point]
+    if all(x.dtype == y.dtype for x, y in zip(point, wider, strict=True)):
+        return None
+    outputs = f(*point)
+    precision = max(float(float_info(x.dtype).eps) for x in (*point, *outputs))
+    with contextlib.suppress(Exception), jax.enable_x64(dtype is np.float64):
+        precise, actual = joined(f(*wider)), joined(outputs)
+        allowed = min(0.1, 6 * precision**0.5) * _largest(actual) + 100 * precision
+        if np.abs(precise - actual).max() <= allowed:
+            return wider
+    return None
+
+
+def push_forward(
+    mode: str, f: Flat, point: Arrays, tangents: Arrays
+) -> tuple[Arrays, Arrays]:
+    if mode == "fwd":
+        values, changes = jax.jvp(f, list(point), list(tangents))
+        return values, changes
+    values, linear = jax.linearize(f, *point)
+    return values, linear(*tangents)
 
 
 def joined(arrays: Arrays) -> np.ndarray:

@@ -10,6 +10,9 @@ directions are of two kinds:
 
 Leaves are moved one by one, so that a large gradient cannot hide an error in a small
 one. That is skipped if moving them all at once meets the tightest of their tolerances.
+
+What passes these tests is then judged element by element, in `gradient_elements.py`,
+unless the sums were so exact that no element can be wrong.
 """
 
 import contextlib
@@ -22,6 +25,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from faketools._asserts.arrays import gradient_elements
 from faketools._asserts.arrays.finite_differences import (
     Arrays,
     Differences,
@@ -29,7 +33,9 @@ from faketools._asserts.arrays.finite_differences import (
     Move,
     Tolerance,
     joined,
+    push_forward,
 )
+from faketools._asserts.arrays.gradient_elements import Probe
 from faketools._asserts.arrays.stop_gradient import stop_gradient_ignored
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
@@ -46,6 +52,7 @@ _MODES = {"fwd": "jvp", "rev": "vjp", "lin": "linearize"}
 _RANDOM_DIRECTIONS = 2
 # Not 1, so that a rule which ignores its cotangent, or drops its sign, is caught.
 _LONE_WEIGHT = -2
+_ELEMENT_RTOL = 0.02  # The most that half precision is allowed by default.
 _SMALL = 4096  # Up to this many elements, the random numbers are kept for next time.
 _Types = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
@@ -55,7 +62,7 @@ def assert_numerical_grads(
     f: Callable[..., object],
     f_args: Sequence[object],
     order: int,
-    atol: float = 0.01,
+    atol: float | None = None,
     *,
     modes: Sequence[str] = ("fwd", "rev"),
     rtol: float | None = None,
@@ -64,13 +71,17 @@ def assert_numerical_grads(
 ) -> None:
     """Checks the derivatives of `f` at `f_args` against central differences.
 
+    Inputs of up to 5000 elements are judged element by element, and larger ones along
+    a few directions and at a sample of elements.
+
     Args:
         f: A function from trees to trees. `stop_gradient` in it is ignored, since
             finite differences cannot respect it.
         f_args: Its arguments. Leaves that are not floats are held constant.
         order: The highest order of derivative to check.
         atol: The error allowed in the derivative along a direction whose elements
-            are about 1 in size. It does not grow with the size of the input.
+            are about 1 in size. It does not grow with the size of the input. By
+            default each element is held to its own scale, however small that is.
         modes: Any of "fwd" (jvp), "rev" (vjp) and "lin" (linearize). A `custom_vjp`
             function has only "rev".
         rtol: The relative error allowed as well. The default suits the dtype.
@@ -100,11 +111,12 @@ def assert_numerical_grads(
     if eps is not None and not checked_tolerance("eps", eps):
         raise Misuse("eps must be above 0.")
     rtol = None if rtol is None else checked_tolerance("rtol", rtol)
-    tolerance = Tolerance(checked_tolerance("atol", atol), rtol, eps)
+    atol = None if atol is None else checked_tolerance("atol", atol)
+    tolerance = Tolerance(atol, rtol, eps)
 
     structure: jax.tree_util.PyTreeDef
     flat, structure = jax.tree.flatten(tuple(f_args))
-    varied = [i for i, leaf in enumerate(flat) if _is_inexact(leaf)]
+    varied = [i for i, leaf in enumerate(flat) if _has_floats(leaf)]
     if not varied:
         raise Misuse("f_args holds no floats, so there is nothing to differentiate.")
     if tracing.is_staging() or any(isinstance(x, jax.core.Tracer) for x in flat):
@@ -120,7 +132,7 @@ def assert_numerical_grads(
         for i, value, sharding in zip(varied, values, shardings, strict=True):
             given[i] = _placed(value, sharding)
         result = f(*structure.unflatten(given))
-        outputs = [x for x in jax.tree.leaves(result) if _is_inexact(x)]
+        outputs = [x for x in jax.tree.leaves(result) if _has_floats(x)]
         if not outputs:
             raise Misuse("f returns no floats, so there is nothing to differentiate.")
         return list(map(_whole, outputs))
@@ -137,7 +149,8 @@ def assert_numerical_grads(
             (f"f_args{paths[varied[i]]}", describe(point[i]), f"{how}: {problem}")
             for (i, how), problem in sorted(found.items())
         )
-        summary = f"derivatives differ from finite differences (atol={atol:g})"
+        summary = f"derivatives differ from finite differences"
+        summary += "" if atol is None else f" (atol={atol:g})"
         raise Failure(summary, *table(rows, len(found)))
 
 
@@ -165,7 +178,9 @@ def _whole(y: Array) -> Array:
     return y
 
 
-def _is_inexact(leaf: object) -> bool:
+def _has_floats(leaf: object) -> bool:
+    if 0 in (leaves.shape_of(leaf) or ()):
+        return False
     dtype = leaves.dtype_of(leaf)
     if isinstance(dtype, np.dtype) and dtype.char in "fd":
         return True
@@ -184,6 +199,9 @@ class _Derivatives:
         seed: int,
     ) -> None:
         self._f, self._point, self._modes = f, point, modes
+        self._tolerance = tolerance
+        self._all_leaf_moves: list[Move] = []
+        self._unlike_reverse: set[str] = set()  # Modes that need claims of their own.
         self._around = around = Differences(f, point, tolerance)
         self._one_output = sum(y.size for y in around.outputs) == 1
         inputs, outputs = (
@@ -223,6 +241,7 @@ class _Derivatives:
         moves = [Move(dict(enumerate(d)), least, count == 1) for d in directions]
         if any(self._problem("rev", move) for move in moves):
             return False
+        self._all_leaf_moves = moves
         # One output is a sum like the one that "rev" checks; several have no slack.
         climb = dataclasses.replace(moves[0], slack=least * self._one_output)
         return not any(self._problem(m, climb) for m in self._modes if m != "rev")
@@ -255,9 +274,50 @@ class _Derivatives:
             move.directions[i] if i in move.directions else np.zeros_like(x)
             for i, x in enumerate(self._point)
         ]
-        values, changes = _push_forward(mode, self._f, self._point, moved)
+        values, changes = push_forward(mode, self._f, self._point, moved)
+        if not self._repeats_reverse(moved, changes):
+            self._unlike_reverse.add(mode)
         around = self._around
         return around.primal_problem(values) or around.forward(move, changes)
+
+    def _repeats_reverse(self, tangents: Arrays, changes: Arrays) -> bool:
+        if not self._gradients:
+            return False
+        terms = joined(self._gradients) * joined(tangents)
+        gap = abs((joined(changes) @ self._joined_weights - terms.sum()).real)
+        return bool(gap <= 1e-6 * np.abs(terms).sum())
+
+    def element_problems(self) -> Iterator[tuple[int, str, str]]:
+        """Yields a leaf's position, a mode and a problem. The sums must have passed."""
+        tolerance = self._tolerance
+        if tolerance.rtol is None:
+            tolerance = tolerance._replace(rtol=min(self._around.rtol, _ELEMENT_RTOL))
+        if self._sums_settle_it(tolerance):
+            return
+        modes = {m: m if m in self._unlike_reverse else "rev" for m in self._modes}
+        probes = gradient_elements.probes_for(self._point, self._whole_moves)
+        yield from gradient_elements.problems(
+            self._f, self._point, self.weights, probes, modes, tolerance
+        )
+
+    def _sums_settle_it(self, tolerance: Tolerance) -> bool:
+        """Whether each sum was right to within what the smallest element is allowed."""
+        if self._unlike_reverse or not self._all_leaf_moves:
+            return False
+        gradient = joined(self._gradients)
+        allowed = np.abs(gradient).min() * tolerance.rtol + (tolerance.atol or 0)
+        for move in self._all_leaf_moves:
+            claimed = gradient @ joined(list(move.directions.values()))
+            measured = (self._joined_weights @ each for each in move.slopes.values())
+            if not any(abs((claimed - each).real) < allowed for each in measured):
+                return False
+        return bool(self._around.precision < 1e-4)
+
+    def _whole_moves(self, leaf: int) -> list[Probe]:
+        return [
+            Probe(leaf, slice(None), joined([move.directions[leaf]]), move.slack)
+            for move in self._moves_by_leaf[leaf]
+        ]
 
 
 def _problems(
@@ -271,10 +331,14 @@ def _problems(
     """Yields a leaf's position and a derivative's name, with what is wrong there."""
     claims = _Derivatives(f, point, modes, tolerance, seed=order)
     all_right = claims.all_leaves_agree()
+    found = [
+        (i, mode, problem)
+        for mode in (() if all_right else modes)
+        for i, problem in claims.problems(mode)
+    ] or list(claims.element_problems())
+    yield from (((i, _MODES[mode] + of), problem) for i, mode, problem in found)
     for mode in modes:
         how = _MODES[mode] + of
-        found = [] if all_right else list(claims.problems(mode))
-        yield from (((i, how), problem) for i, problem in found)
         if order > 1 and not found:
             derivative = functools.partial(
                 _derivative, mode, f, claims.tangents, claims.weights
@@ -282,16 +346,6 @@ def _problems(
             yield from _problems(
                 derivative, point, order - 1, modes, tolerance, f" of {how}"
             )
-
-
-def _push_forward(
-    mode: str, f: Flat, point: Arrays, tangents: Arrays
-) -> tuple[Arrays, Arrays]:
-    if mode == "fwd":
-        values, changes = jax.jvp(f, list(point), list(tangents))
-        return values, changes
-    values, linear = jax.linearize(f, *point)
-    return values, linear(*tangents)
 
 
 def _derivative(
@@ -304,7 +358,7 @@ def _derivative(
     if mode == "rev":
         outputs, pull_back = jax.vjp(f, *point)
         return list(pull_back(like(weights, outputs)))
-    return list(_push_forward(mode, f, point, like(tangents, point))[1])
+    return list(push_forward(mode, f, point, like(tangents, point))[1])
 
 
 def _is_one_real_number(x: np.ndarray) -> bool:

@@ -70,7 +70,7 @@ def test_right_gradients_take_few_calls_for_many_leaves():
         return sum(jnp.sin(x.at[0].set(1.0)) for x in xs)
 
     ft.assert_numerical_grads(fn, [list(normal(8, 3))], order=1)
-    assert len(calls) < 12
+    assert len(calls) < 30  # One by one, its 24 elements would take 48.
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,14 @@ def test_stop_gradient_is_ignored_only_during_the_check():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"order": 0}, {"modes": []}, {"f_args": normal(2)}, {"f_args": [1]}]
+    "bad",
+    [
+        {"order": 0},
+        {"modes": []},
+        {"f_args": normal(2)},
+        {"f_args": [1]},
+        {"f_args": [normal(0)]},
+    ],
 )
 def test_nothing_to_check(bad):
     with pytest.raises(ValueError, match="must be|no floats"):
@@ -201,3 +208,67 @@ def test_offset_does_not_vouch_for_a_gradient_of_zero(failure):
     assert failure(ft.assert_numerical_grads, lost, [normal(3)], 1)
     ft.assert_numerical_grads(lambda x: 1e7 + 0 * x.sum(), [normal(3)], 1)
     assert "no slope" in failure(ft.assert_numerical_grads, jnp.log, [-1.0], 1)
+
+
+def sines(x):
+    return jnp.sin(x).sum()
+
+
+def lose_last(gradient):
+    return gradient.at[-1].set(0)
+
+
+def with_a_loop(x):
+    """Reverse mode cannot go through this."""
+    return jax.lax.while_loop(lambda s: s < 1e3, lambda s: 2 * s, 600 + sines(x))
+
+
+@pytest.mark.parametrize(
+    ("fn", "spoil", "x"),
+    [
+        (lambda x: 1e-9 * sines(x), jnp.negative, normal(3)),
+        (lambda x: 1e3 + 1e-4 * sines(x), jnp.negative, normal(3)),
+        (lambda x: 1e-9 * sines(x), lambda g: 1.1 * g, normal(6000)),
+        (lambda x: x @ np.float32([1e7, 1]), lose_last, normal(2)),
+        (sines, lose_last, np.ones(4096, "f")),
+        (lambda x: sines(x.astype("f")), lose_last, np.ones(4096, "f")),
+        (sines, lambda g: 1.05 * g, normal(3).astype(jnp.bfloat16)),
+        (sines, lose_last, np.ones(300, np.float16)),
+    ],
+)
+def test_each_element_is_judged_on_its_own_scale(fn, spoil, x, failure):
+    ft.assert_numerical_grads(jax.jit(fn), [x], 1)
+    spoilt = jax.jit(with_gradient(fn, spoil))
+    assert "by autodiff" in failure(ft.assert_numerical_grads, spoilt, [x], 1)
+
+
+def test_the_wrong_element_is_named_in_forward_mode_alone(failure):
+    def fn(error):
+        return lambda x: with_a_loop(1e-4 * sine(np.float32([1] * 19 + [error]))(x))
+
+    args = [np.ones(20, "f")], 1
+    ft.assert_numerical_grads(jax.jit(fn(1)), *args, modes="fwd")
+    text = failure(ft.assert_numerical_grads, jax.jit(fn(0)), *args, modes="fwd")
+    assert "jvp: 0 by autodiff, 0.00010806 numerically at [19]" in text
+
+
+def test_a_given_atol_excuses_a_small_gradient():
+    wrong = with_gradient(lambda x: 1e-4 * sines(x), jnp.negative)
+    ft.assert_numerical_grads(wrong, [normal(3)], 1, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, b: jax.nn.softmax(x + b)[0],
+        lambda x, b: jax.nn.softmax((x + b).astype("f"))[0],
+        lambda x, b: jax.nn.standardize(x * b).sum(),
+    ],
+)
+def test_gradients_that_are_only_rounding_pass(fn):
+    ft.assert_numerical_grads(jax.jit(fn), [normal(5), 0.3], 1)
+
+
+def test_slope_that_rounding_hides_is_refused():
+    with pytest.raises(ft.MisuseError, match="hides its slope"):
+        ft.assert_numerical_grads(lambda x: 1e3 + 1e-6 * x.astype("f"), [0.5], 1)
