@@ -64,7 +64,9 @@ def main():
     shards = functools.partial(ft.assert_shards_differ, axis="d")
     rows = jax.device_put(np.arange(64, dtype="f").reshape(8, 8), split)
     distinct_tree = lambda count: [rows] * count
-    constant_result = lambda count: lambda mesh: [np.ones((8, 8), "f")] * count
+    constant_result = lambda count: (
+        lambda mesh: [jax.device_put(np.ones((8, 8), "f"), P("d"))] * count
+    )
     invariant = functools.partial(ft.assert_mesh_invariant, meshes=[{"d": 4}])
     program = functools.partial(program_of, mesh=mesh)
     cases = [

@@ -149,6 +149,9 @@ if TYPE_CHECKING:
         fake_devices as fake_devices,
         set_n_cpu_devices as set_n_cpu_devices,
     )
+    from faketools._equivalence.mesh_invariance import (
+        assert_mesh_invariant as assert_mesh_invariant,
+    )
     from faketools._errors import (
         CollectiveMismatchError as CollectiveMismatchError,
         ConstructorError as ConstructorError,
@@ -216,9 +219,6 @@ if TYPE_CHECKING:
     from faketools._programs.communication import Collective as Collective
     from faketools._programs.reload import reload_executable as reload_executable
     from faketools._replace_chex import replace_chex as replace_chex
-    from faketools._runners.mesh_invariance import (
-        assert_mesh_invariant as assert_mesh_invariant,
-    )
     from faketools._runners.test_case import TestCase as TestCase
     from faketools._runners.variants.cases import params_product as params_product
     from faketools._runners.variants.decorator import (

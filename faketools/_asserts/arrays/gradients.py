@@ -149,7 +149,7 @@ def assert_numerical_grads(
             (f"f_args{paths[varied[i]]}", describe(point[i]), f"{how}: {problem}")
             for (i, how), problem in sorted(found.items())
         )
-        summary = f"derivatives differ from finite differences"
+        summary = "derivatives differ from finite differences"
         summary += "" if atol is None else f" (atol={atol:g})"
         raise Failure(summary, *table(rows, len(found)))
 

@@ -1,42 +1,33 @@
 """Checks that a result does not depend on the mesh that computes it."""
 
+import contextlib
+import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
-from faketools._asserts.compare import device_copies, mismatches
-from faketools._asserts.compare.device_copies import Copy, Parts
-from faketools._asserts.compare.rules import (
-    Close,
-    Values,
-    checked_tolerance,
-    float_info,
-    widened,
-)
-from faketools._asserts.placement.readable import why_unreadable
 from faketools._asserts.placement.sharding_text import axis_names
+from faketools._equivalence import results, verdict
+from faketools._equivalence.mesh_use import MeshUse, maps_follow_the_context
+from faketools._equivalence.results import Result, Tolerance, Watch, unwatched
+from faketools._hardware import description, names
 from faketools._jax.tracing import is_staging
-from faketools._jax.unknowns import Aspect
-from faketools._mesh.fake import fake_mesh
+from faketools._mesh.fake import mesh_of
 from faketools._util.arguments import MAX_MESH_DEVICES
-from faketools._util.text import brief, describe, table
+from faketools._util.text import brief, table
 
 _Shape = Mapping[str, int]
 _AxisTypes = AxisType | Sequence[AxisType] | Mapping[str, AxisType] | None
-_Row = tuple[str, str, str]
 
-# The default tolerance asks that this share of a dtype's digits agree.
-_DIGITS = 0.6
-# For 8-bit floats that would let a factor of 2 pass.
-_MAX_DEFAULT_RTOL = 0.125
+# No accelerator rounds the operands of a float32 product to less than bfloat16.
+_PRODUCT_PRECISION = 2.0**-7
 
 
 @assertion
@@ -45,6 +36,7 @@ def assert_mesh_invariant(
     meshes: Sequence[_Shape],
     *,
     axis_types: _AxisTypes = None,
+    hardware: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     **options: Unpack[Options],
@@ -62,16 +54,20 @@ def assert_mesh_invariant(
         meshes: The size of each axis by name, for each mesh, of up to 65,536 devices.
         axis_types: One `AxisType` for all axes, or one for each, in order or by name.
             With None they are Explicit, as `jax.make_mesh` makes them.
+        hardware: A kind of device, such as "v5p" or "h100". Both sides then run on
+            such devices, with their branches, kernels and rounding.
         rtol: The difference allowed, as a fraction of the reference's magnitude. The
             default allows another order of summation: 7e-5 for float32, 0.05 for
             bfloat16, 4e-10 for float64, and nothing for integers.
         atol: The difference allowed on top of that. The default is the default
-            `rtol`, or `rtol` if that is less, times the leaf's typical magnitude.
+            `rtol`, or `rtol` if that is less, times the leaf's typical magnitude. A
+            far smaller element gets only what rounding is measured to do to it.
         **options: The options that every assertion takes.
 
     Raises:
         AssertionError: If a result differs. It names the leaves and the axes at fault.
-        MisuseError: If no mesh has two devices, or `fn` returns nothing to compare.
+        MisuseError: If no mesh has two devices, or `fn` splits nothing over them, or
+            returns nothing to compare.
 
     Example:
         >>> def total(mesh):
@@ -90,21 +86,40 @@ def assert_mesh_invariant(
         _types_of(shape, axis_types)
     if is_staging():
         raise Misuse("it runs programs of its own, so call it outside jit.")
-    trials = _Trials(
-        fn,
-        axis_types,
-        None if rtol is None else checked_tolerance("rtol", rtol),
-        None if atol is None else checked_tolerance("atol", atol),
-    )
+    trials = _Trials(fn, axis_types, hardware, Tolerance.checked(rtol, atol))
+    use = MeshUse()
     for shape in shapes:
-        if rows := trials.differences(shape):
-            count = len({*trials.reference(shape), *(path for path, _, _ in rows)})
+        judge, rows = trials, trials.differences(shape, use)
+        if rows and hardware is not None:
+            judge, rows = _apart_from_rounded_products(trials, shape)
+        if rows:
+            count = len({*judge.reference(shape), *(path for path, _, _ in rows)})
             raise Failure(
                 f"{len(rows)} of {count} leaves differ between {_text(shape)} and one "
                 "device",
                 *table(rows, len(rows)),
-                _diagnosis(trials, shape),
+                _diagnosis(judge, shape),
             )
+    if not use.seen:
+        raise Misuse(
+            "fn never split an array or a computation over the mesh, so nothing was "
+            "checked. Shard its inputs, as with jax.device_put(x, jax.P('data'))."
+        )
+
+
+def _apart_from_rounded_products(
+    trials: "_Trials", shape: _Shape
+) -> tuple["_Trials", list[verdict.Row]]:
+    """An accelerator rounds a product's operands, which magnifies any last digit.
+
+    So two right programs may differ by that much, but not once products are exact.
+    """
+    exact = dataclasses.replace(trials, exact_products=True)
+    if exact_rows := exact.differences(shape):
+        return exact, exact_rows
+    coarse = trials.tolerance._replace(precision=_PRODUCT_PRECISION)
+    trials = dataclasses.replace(trials, tolerance=coarse)
+    return trials, trials.differences(shape)
 
 
 def _checked_meshes(meshes: object) -> list[_Shape]:
@@ -154,143 +169,73 @@ def _text(shape: _Shape) -> str:
     return f"mesh({', '.join(f'{name}={size}' for name, size in shape.items())})"
 
 
-class _Leaf(NamedTuple):
-    """A result that has been read from its devices."""
-
-    type: str
-    parts: Parts
-    default_rtol: float
-
-
+@dataclasses.dataclass
 class _Trials:
     """Runs the user's function on meshes, and compares what it returns."""
 
-    def __init__(
-        self,
-        fn: Callable[[Mesh], object],
-        axis_types: _AxisTypes,
-        rtol: float | None,
-        atol: float | None,
-    ) -> None:
-        self._fn, self._axis_types, self._rtol, self._atol = fn, axis_types, rtol, atol
-        self._references: dict[tuple[str, ...], dict[str, _Leaf]] = {}
+    fn: Callable[[Mesh], object]
+    axis_types: _AxisTypes
+    hardware: str | None
+    tolerance: Tolerance
+    exact_products: bool = False
 
-    def reference(self, shape: _Shape) -> dict[str, _Leaf]:
-        if (names := tuple(shape)) not in self._references:
-            result = self._run(dict.fromkeys(names, 1))
-            values = [_first_copy(leaf.parts) for leaf in result.values()]
-            if not any(x.size and x.dtype.kind not in "OSU" for x in values):
-                raise Misuse("fn returned no numbers, so nothing would be checked.")
-            self._references[names] = result
-        return self._references[names]
+    def __post_init__(self) -> None:
+        self._references: dict[tuple[str, ...], Result] = {}
 
-    def differences(self, shape: _Shape) -> list[_Row]:
-        wanted, got = self.reference(shape), self._run(shape)
-        rows = []
-        for path, leaf in (got | wanted).items():
-            if path not in got or path not in wanted:
-                problem = f"{'missing' if path in wanted else 'only'} on this mesh"
-            elif got[path].type != leaf.type:
-                problem = f"is {got[path].type} on this mesh"
-            else:
-                problem = self._mismatch(got[path].parts, leaf)
-            if problem:
-                rows.append((path, leaf.type, problem))
-        return rows
+    def reference(self, shape: _Shape) -> Result:
+        if (axes := tuple(shape)) not in self._references:
+            self._references[axes] = self.run(_one_device(shape))
+            results.refuse_empty(self._references[axes], "fn")
+        return self._references[axes]
 
-    def _run(self, shape: _Shape) -> dict[str, _Leaf]:
-        sizes, types = tuple(shape.values()), _types_of(shape, self._axis_types)
-        with fake_mesh(math.prod(sizes)):
-            mesh = jax.make_mesh(sizes, tuple(shape), types)
+    def differences(self, shape: _Shape, watch: Watch = unwatched) -> list[verdict.Row]:
+        wanted = self.reference(shape)
+        rerun = functools.partial(self.run, _one_device(shape))
+        got = self.run(shape, watch)
+        return verdict.differences(got, wanted, self.tolerance, rerun, "on this mesh")
+
+    def run(self, shape: _Shape, watch: Watch = unwatched) -> Result:
+        sizes, types = tuple(shape.values()), _types_of(shape, self.axis_types)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mesh_of(_devices(self.hardware, math.prod(sizes))))
+            stack.enter_context(maps_follow_the_context())
+            if self.exact_products:
+                stack.enter_context(jax.default_matmul_precision("highest"))
+            mesh = _make_mesh(shape, types)
             with jax.set_mesh(mesh):
                 try:
-                    result = jax.block_until_ready(self._fn(mesh))
+                    result = jax.block_until_ready(watch(lambda: self.fn(mesh)))
                 except Exception as error:
                     error.add_note(
                         f"assert_mesh_invariant: this was on {_text(shape)}."
                     )
                     raise
-            return _read(result)
-
-    def _mismatch(self, got: Parts, reference: _Leaf) -> str:
-        wanted, default = _first_copy(reference.parts), reference.default_rtol
-        rtol = self._rtol if self._rtol is not None else default
-        atol = self._atol
-        if atol is None:
-            atol = min(rtol, default) and min(rtol, default) * _magnitude(got, wanted)
-        found = mismatches.find(
-            Close(rtol, atol, equal_nan=False), [got, reference.parts]
-        )
-        if not found:
-            return ""
-        return found.text(
-            0, f"rtol={rtol:.2g}, atol={atol:.2g}" if rtol or atol else ""
-        )
+            return results.read(result, "fn")
 
 
-def _read(result: object) -> dict[str, _Leaf]:
-    flat = {i: x for i, x in enumerate(leaves.measured(result)) if x is not None}
-    if problems := {i: text for i, x in flat.items() if (text := why_unreadable(x))}:
-        verdict = "of the result of fn cannot be read"
-        raise Misuse(str(leaves.failure(result, problems, verdict)))
-    leaves.refuse_unknown(result, Aspect.VALUES, Aspect.COPIES)
-    paths, read = leaves.paths(result), {}
-    for i, leaf in flat.items():
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        # Copied, since a later call of the function may donate or change it.
-        parts = {
-            region: [Copy(copy.value.copy(), copy.devices) for copy in copies]
-            for region, copies in device_copies.read(array).items()
-        }
-        dtype = _first_copy(parts).dtype
-        if type(leaf) in (float, complex):  # As from `float(loss)`.
-            dtype = jax.dtypes.canonicalize_dtype(dtype)
-        # A class may give two of its leaves one path.
-        read[paths[i] + f"#{i}" * (paths[i] in read)] = _Leaf(
-            describe(array), parts, _default_rtol(dtype)
-        )
-    return read
+def _one_device(shape: _Shape) -> dict[str, int]:
+    return dict.fromkeys(shape, 1)
 
 
-def _first_copy(parts: Parts) -> Values:
-    return next(iter(parts.values()))[0].value
+def _devices(hardware: str | None, count: int) -> description.Hardware:
+    if hardware is None:
+        return description.cpus(count, 1)
+    try:
+        return names.of_family("", hardware, count)
+    except ValueError as error:
+        raise Misuse(str(error).removeprefix(": ")) from None
 
 
-def _default_rtol(dtype: np.dtype[np.generic]) -> float:
-    is_inexact = dtype.kind in "fcV" and jnp.issubdtype(dtype, jnp.inexact)
-    if not is_inexact:
-        return 0.0
-    return min(math.pow(float_info(dtype).eps, _DIGITS), _MAX_DEFAULT_RTOL)
-
-
-@np.errstate(all="ignore")
-def _magnitude(got: Parts, wanted: Values) -> float:
-    """Returns the size of the terms whose rounding may show in a sum near zero.
-
-    That is the mean magnitude of the elements that differ at all, since a mask such
-    as -1e9 is the same in both results, and must not excuse errors in the others.
-    In case only tiny ones differ, it is at least the lower quartile of all the
-    distinct magnitudes.
-    """
-    wanted = widened(wanted)
-    differs = np.zeros(wanted.shape, bool)
-    for region, copies in got.items():
-        cut = tuple(slice(*ends) for ends in region)
-        differs[cut] = widened(copies[0].value) != wanted[cut]
-    sizes = np.abs(wanted)
-    usable = np.isfinite(sizes) & (sizes > 0)
-    if not usable.any():
-        return 0.0
-    chosen = sizes[usable & differs]
-    mean = (chosen / np.float64(chosen.size)).sum()
-    return float(max(mean, np.quantile(np.unique(sizes[usable]), 0.25, method="lower")))
+def _make_mesh(shape: _Shape, types: tuple[AxisType, ...] | None) -> Mesh:
+    """Any sizes will do, even those that `jax.make_mesh` refuses on a TPU's links."""
+    devices = np.reshape(np.array(jax.devices()), tuple(shape.values()))
+    return Mesh(devices, tuple(shape), types or (AxisType.Explicit,) * len(shape))
 
 
 def _diagnosis(trials: _Trials, shape: _Shape) -> str:
     """Tries each axis alone, to say which one breaks the result."""
-    one_device = dict.fromkeys(shape, 1)
-    values = (_first_copy(leaf.parts) for leaf in trials.reference(shape).values())
-    if any(x.dtype.kind in "fc" and np.isnan(x).any() for x in map(widened, values)):
+    one_device = _one_device(shape)
+    if results.has_nan(trials.reference(shape)):
         return "The result has a NaN even on one device."
     if trials.differences(one_device):
         return (

@@ -18,6 +18,11 @@ def mapped(body, value, spec, out):
     return jax.jit(function)(jax.device_put(value, spec))
 
 
+def sharded(fn):
+    """Makes `fn` use the mesh, which it must in order to pass."""
+    return lambda mesh: (jax.device_put(np.ones(8), P("d")), fn(mesh))
+
+
 def total(axes, dtype=np.float32, size=64):
     value = np.random.default_rng(0).normal(size=(size, 8, 50)).astype(dtype)
     body = lambda x: lax.psum(x.sum((0, 1)), axes)
@@ -45,13 +50,14 @@ def test_4096_devices(failure):
 
 def test_tolerances_are_honoured(failure):
     fn = lambda mesh: np.float32([1000, 1]) + (mesh.size > 1) * np.float32([0, 0.01])
+    fn = sharded(fn)
     assert "1.01 vs 1.0 (rtol=7e-05, atol=7e-05)" in failure(invariant, fn, SQUARE)
     invariant(fn, SQUARE, rtol=0.02)
     invariant(fn, SQUARE, atol=0.02)
     failure(invariant, fn, SQUARE, rtol=0.009)
     rounded = lambda mesh: np.float32([1, 0]) + np.float32(mesh.size * 1e-7)
-    invariant(rounded, SQUARE)
-    invariant(lambda mesh: float(rounded(mesh)[0]), SQUARE)
+    invariant(sharded(rounded), SQUARE)
+    invariant(sharded(lambda mesh: float(rounded(mesh)[0])), SQUARE)
     failure(invariant, rounded, SQUARE, rtol=0)
     failure(invariant, rounded, SQUARE, atol=0)
 
@@ -132,7 +138,7 @@ def test_the_meshes_that_fn_gets(four_devices, given, names):
         return 1.0
 
     with jax.set_mesh(jax.make_mesh((4,), ("outer",))):
-        invariant(fn, [*SQUARE, {"d": 8, "m": 1}], axis_types=given)
+        invariant(sharded(fn), [*SQUARE, {"d": 8, "m": 1}], axis_types=given)
     assert seen == [(1, 1, 1), (2, 4, 8), (8, 1, 8)]
 
 
@@ -145,7 +151,7 @@ def test_models_as_results(failure):
         layer.bias[...] += bias
         return layer, eqx.nn.Lambda(lambda x: x)
 
-    invariant(models, [{"d": 2}])
+    invariant(sharded(models), [{"d": 2}])
     assert ".bias" in failure(invariant, lambda m: models(m, m.size), [{"d": 2}])
 
 
@@ -160,6 +166,7 @@ def test_what_cannot_be_checked():
         *((one, meshes, {}, "meshes must be") for meshes in bad_meshes),
         (one, SQUARE, {"axis_types": [AxisType.Auto]}, "axis_types must be"),
         (one, SQUARE, {"axis_types": "auto"}, "axis_types must be"),
+        (one, SQUARE, {"hardware": "v5p-8"}, "invariant: hardware must be"),
         (one, SQUARE, {"rtol": -1}, "rtol must be"),
         (lambda mesh: None, SQUARE, {}, "returned no numbers"),
         (lambda mesh: ("done", np.ones(0)), SQUARE, {}, "returned no numbers"),
@@ -169,3 +176,76 @@ def test_what_cannot_be_checked():
     ]:
         with pytest.raises(ft.MisuseError, match=text):
             invariant(fn, meshes, **options)
+
+
+X = np.random.default_rng(0).random((64, 8), "f")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda mesh: jnp.arange(4.0).sum(),
+        lambda mesh: jax.device_put(X, P()).sum(),
+        lambda mesh: jax.device_put(X, P("m")).sum(),
+        lambda mesh: mapped(jnp.sin, X, P(), P()),
+    ],
+)
+def test_a_function_that_splits_nothing_is_refused(fn):
+    with pytest.raises(ft.MisuseError, match="never split"):
+        invariant(fn, [{"d": 4, "m": 1}])
+
+
+@pytest.mark.parametrize(
+    ("kind", "split"),
+    [(AxisType.Explicit, jax.reshard), (AxisType.Auto, lax.with_sharding_constraint)],
+)
+def test_a_split_inside_a_cached_program_counts(kind, split):
+    program = jax.jit(lambda: split(jnp.arange(8.0), P("d")).sum())
+    for _ in range(2):
+        invariant(lambda mesh: program(), [{"d": 4}], axis_types=kind)
+
+
+@pytest.mark.parametrize("made_in_jit", [False, True])
+def test_a_small_wrong_value_beside_large_ones(failure, made_in_jit):
+    def metrics(add):
+        @jax.shard_map(in_specs=P("d"), out_specs=P())
+        def summary(x):
+            return jnp.append(lax.psum(x.sum(0), "d") * 1e6, add(x.sum() * 1e-3, "d"))
+
+        if made_in_jit:
+            return lambda mesh: jax.jit(lambda: summary(jax.reshard(X, P("d"))))()
+        return lambda mesh: jax.jit(summary)(jax.device_put(X, P("d")))
+
+    invariant(metrics(lax.psum), [{"d": 8}])
+    text = failure(invariant, metrics(lax.pmean), [{"d": 8}])
+    assert "1 of 9 elements, worst at [8]" in text
+
+
+def test_sums_that_cancel_beside_large_ones_pass():
+    x = np.random.default_rng(0).normal(size=(64, 2000)).astype("f")
+    x[:, ::2] -= x[:, ::2].mean(0)
+    add = lambda x: lax.psum(x.sum(0), "d")
+    invariant(lambda mesh: mapped(add, x, P("d"), P()), [{"d": 8}])
+
+
+def test_a_map_that_is_defined_once_follows_the_mesh():
+    add = jax.shard_map(
+        lambda x: lax.psum(x.sum(), "d"), in_specs=P("d"), out_specs=P()
+    )
+    fn = lambda mesh: add(jax.device_put(X, P("d")))
+    invariant(fn, [{"d": 4}, {"d": 2, "m": 2}])
+
+
+@pytest.mark.parametrize(("hardware", "platform"), [("v5p", "tpu"), ("H100", "gpu")])
+def test_both_sides_run_on_the_hardware(failure, hardware, platform):
+    seen = set()
+
+    def fn(mesh, error=0.0):
+        seen.add((mesh.size, jax.default_backend()))
+        # Right on any mesh, though each shard's product rounds other numbers.
+        product = lambda x: lax.psum((x * mesh.size).T @ x, "d") / mesh.size
+        return mapped(product, X[:48], P("d"), P()) * (1 + error * mesh.size)
+
+    invariant(fn, [{"d": 3}], hardware=hardware)
+    assert seen == {(1, platform), (3, platform)}
+    failure(invariant, lambda mesh: fn(mesh, 1e-3), [{"d": 3}], hardware=hardware)
