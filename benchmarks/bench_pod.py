@@ -26,7 +26,7 @@ from timing import describe_machine, print_table
 import faketools
 from faketools._hardware import names, partitioner
 from faketools._jax.names import private
-from faketools._pod import cuda
+from faketools._pod.compilers import cuda
 
 WIDTH, STEPS = 4096, 10
 # The number of H100s, and the layers of the model.

@@ -35,7 +35,8 @@ _CALLBACKS = {
 }
 _IN_TEXT = re.compile(
     r"custom-call(\(.*\)), custom_call_target="
-    rf'"(?:{_TARGET}\w*|{_CALLBACK}|{_PARTITIONED_CALLBACK})"(.*), '
+    rf'"(?:{_TARGET}\w*|{_CALLBACK}|{_PARTITIONED_CALLBACK})"'
+    r"((?s:.*?)), "  # A kernel's metadata takes several lines.
     r"backend_config=\{index = (\d+) : ui64\}"
 )
 # XLA's passes know these by name, on every platform.

@@ -3,10 +3,11 @@
 import contextlib
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
+from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.patch import Wrapper, changed, wrapped
 from faketools._jax.names import Names, private
 from faketools._util.shared_patch import SharedPatch
@@ -82,6 +83,34 @@ def without_waiting() -> contextlib.AbstractContextManager[None]:
     return _PATCHES.on(None)
 
 
+@contextlib.contextmanager
+def only_before_use_of(client: Client) -> Iterator[None]:
+    """As on a cluster, it is too late to initialize once JAX has asked for devices."""
+    is_used = False
+
+    def note_use(find: Callable[..., Client], platform: object = None) -> Client:
+        nonlocal is_used
+        found = find(platform)
+        is_used = is_used or found is client
+        return found
+
+    def initialize(start: Wrapper, *args: object, **kwargs: object) -> None:
+        nonlocal is_used
+        if is_used:
+            raise RuntimeError(
+                "jax.distributed.initialize() must be called before the program first "
+                "uses JAX's devices, as by jax.devices() or any computation."
+            )
+        start(*args, **kwargs)
+        is_used = False  # Its own count of the hosts is no use by the program.
+
+    with (
+        wrapped(Names.get_backend_uncached, note_use),
+        wrapped(Names.distributed_initialize, initialize),
+    ):
+        yield
+
+
 def _initialize(_: Wrapper, *args: object, **kwargs: object) -> None:
     state = private.distributed_state
     if isinstance(state.client, Coordinator):
@@ -101,7 +130,7 @@ def _patches(_: None) -> Iterator[None]:
     before = dict(vars(private.distributed_state))
     try:
         with (
-            wrapped(Names.distributed_initialize, _initialize),
+            wrapped(Names.distributed_initialize, _initialize, innermost=True),
             changed(Names.distributed_xla_bridge, _not_started),
         ):
             yield

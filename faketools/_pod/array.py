@@ -1,34 +1,42 @@
 """The arrays of a fake pod: a type, a sharding and a layout, and mostly no data."""
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
+from numpy.typing import DTypeLike
 
 from faketools._errors import NoDataError
 from faketools._jax import unknowns
 from faketools._jax.compiled import buffers
 from faketools._jax.hooks import array_type, host_sync
 from faketools._jax.names import private
+from faketools._jax.unknowns import Aspect
 from faketools._pod import runs
+from faketools._pod.compilers import clients
+from faketools._pod.known import made_up
+from faketools._pod.known.values import Data, DryArray, Value, is_small
 from faketools._pod.runs import Allocation, Devices, DryRun
-from faketools._pod.values import NO_DATA_MARK, Data, Value, is_small
 from faketools._util.frames import user_location
 from faketools._util.text import array_name
+
+_OF_DATA = Aspect.VALUES, Aspect.COPIES
+_USE_ANOTHER_FAKE = "Check values under fake_mesh or fake_devices"
 
 _live: weakref.WeakValueDictionary[int, "PodArray"] = weakref.WeakValueDictionary()
 # `for_pod` is set while this thread lowers a program for a pod.
 lowering = threading.local()
 
 
-class PodArray(array_type.StandInArray):
+class PodArray(DryArray):
     """An array on the devices of a dry run."""
 
     aval: ShapedArray
@@ -52,7 +60,7 @@ class PodArray(array_type.StandInArray):
             sharding._device_assignment[0], shard, aval.dtype
         )
         self.shard_bytes = buffers.stored_bytes(shard, aval.dtype, self.layout)
-        self.value = value if may_have_value(aval, sharding) else None
+        self.value = value if is_small(aval) else None
         missing = devices_of(sharding)
         self.allocations = tuple(dict.fromkeys(shared))
         for each in self.allocations:
@@ -83,7 +91,7 @@ class PodArray(array_type.StandInArray):
         return Format(None if self.is_deleted() else self.layout, self._sharding)
 
     def platform(self) -> str:
-        return str(self.run.client.devices()[0].platform)
+        return self.run.hardware.chip.platform
 
     def on_device_size_in_bytes(self) -> int:
         return self.shard_bytes * self._sharding.num_devices
@@ -121,12 +129,21 @@ class PodArray(array_type.StandInArray):
         self, aval: ShapedArray, sharding: Sharding
     ) -> "PodArray":
         """Returns an array of the same shards, or of some of them."""
+        if aval.shape == self.shape and sharding == self._sharding:
+            return self._sharing(aval, sharding, self.value)
+        shards = [each.value for each in self._arrays] if self.value else [None]
+        devices = self._sharding._addressable_device_assignment
+        return self._sharing(aval, sharding, joined(aval, sharding, shards, devices))
+
+    def _sharing(
+        self, aval: ShapedArray, sharding: Sharding, value: Value | None
+    ) -> "PodArray":
         return PodArray(
             aval,
             sharding,
             run=self.run,
             layout=self.layout,
-            value=self.value,
+            value=value,
             shared=self.allocations,
         )
 
@@ -141,9 +158,15 @@ class PodArray(array_type.StandInArray):
             memory_kind=self._sharding.memory_kind,
         )
         return [
-            self._rewrap_with_aval_and_sharding(aval, on(device))
+            self._sharing(aval, on(device), self._value_on(device))
             for device in self._sharding._addressable_device_assignment
         ]
+
+    def _value_on(self, device: jax.Device) -> Value | None:
+        if self.value is None or self.is_fully_replicated:
+            return self.value
+        index = self._sharding.devices_indices_map(self.shape)[device]
+        return Value.derived(operator.itemgetter(index), self.value)
 
     def _fully_replicated_shard(self) -> "PodArray":
         return self._arrays[0]
@@ -156,13 +179,11 @@ class PodArray(array_type.StandInArray):
         """What `float`, `np.asarray`, `print` and every other read come down to."""
         self.check_alive()
         host_sync.note_read(self)
-        if (data := self.data()) is not None:
-            return data
         on_this_host = _all_on_this_host(self._sharding, self.shape)
+        if on_this_host and (data := self.data()) is not None:
+            return data
         if on_this_host and self.run.read_as is not None:
-            with np.errstate(invalid="ignore"):  # NaN, read from integers.
-                filler = np.asarray(self.run.read_as).astype(self.dtype)
-            return np.broadcast_to(filler, self.shape)
+            return made_up.filled(self.run.read_as, self.shape, self.dtype)
         raise NoDataError(
             f"{user_location(skip_libraries=True)} reads the value of "
             f"{array_name(self.dtype, self.shape)}, which has none: {self.run.label} "
@@ -175,11 +196,24 @@ class PodArray(array_type.StandInArray):
             )
         )
 
+    def __array__(
+        self,
+        dtype: DTypeLike | None = None,
+        context: None = None,
+        copy: bool | None = None,
+    ) -> Data:
+        """JAX's own would drop the mark from what `read_as` makes up."""
+        return made_up.for_numpy(np.array(self._value, dtype, copy=copy, subok=True))
+
+    def item(self, *index: int) -> Any:
+        return self._value.item(*index)
+
     def unsafe_buffer_pointer(self) -> int:
         raise NoDataError(f"An array has no buffer under {self.run.label}.")
 
     def __repr__(self) -> str:
-        if not self.is_deleted() and self.data() is not None:
+        is_whole = self.is_fully_addressable or self.is_fully_replicated
+        if is_whole and not self.is_deleted() and self.data() is not None:
             return str(private.ArrayImpl.__repr__(self))
         state = "deleted" if self.is_deleted() else "no data under fake_pod"
         return f"Array(shape={self.shape}, dtype={self.dtype}, {state})"
@@ -192,8 +226,34 @@ def _all_on_this_host(sharding: Sharding, shape: tuple[int, ...]) -> bool:
     return local.issuperset(map(str, indices.values()))
 
 
-def may_have_value(aval: ShapedArray, sharding: Sharding) -> bool:
-    return sharding.num_devices == 1 and is_small(aval)
+def joined(
+    aval: ShapedArray,
+    sharding: Sharding,
+    shards: Sequence[Value | None],
+    devices: Sequence[jax.Device],
+) -> Value | None:
+    """Returns the value of an array that has one of `shards` on each local device."""
+    known = [each for each in shards if each is not None]
+    if not (known and len(known) == len(shards) and is_small(aval)):
+        return None
+    if sharding.is_fully_replicated and len(set(known)) == 1:
+        return known[0]
+    indices = sharding.devices_indices_map(aval.shape)
+
+    def join(*pieces: Data) -> Data | None:
+        pairs = [
+            (indices[d], x)
+            for d, x in zip(devices, pieces, strict=True)
+            if d in indices
+        ]
+        whole = np.zeros(aval.shape, aval.dtype)
+        for index, piece in pairs:
+            whole[index] = piece
+        copies_agree = all(whole[i].tobytes() == x.tobytes() for i, x in pairs)
+        return whole if copies_agree else None
+
+    is_local = not _all_on_this_host(sharding, aval.shape)
+    return Value.derived(join, *known, is_local=is_local)
 
 
 def devices_of(sharding: Sharding) -> Devices:
@@ -218,6 +278,11 @@ def _as_constant(array: PodArray, aval: object) -> object:
     """Lowers an array that a function closes over."""
     constant = private.ir_constant
     array.check_alive()
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise RuntimeError(
+            "Closing over a jax.Array that spans non-addressable devices is not "
+            f"allowed. Pass {array_name(array.dtype, array.shape)} as an argument."
+        )
     if (data := array.data()) is not None:
         return constant(data)
     if not getattr(lowering, "for_pod", False):
@@ -225,30 +290,31 @@ def _as_constant(array: PodArray, aval: object) -> object:
             f"A program that is not for {array.run.label} closes over one of its "
             f"arrays, {array_name(array.dtype, array.shape)}, which has no value."
         )
-    if not (array.is_fully_addressable or array.is_fully_replicated):
-        raise RuntimeError(
-            "Closing over a jax.Array that spans non-addressable devices is not "
-            f"allowed. Pass {array_name(array.dtype, array.shape)} as an argument."
-        )
     # The barrier makes the compiler keep the memory, and hides that all is zero.
     zeros = constant(np.broadcast_to(np.zeros((), array.dtype), array.shape))
-    barrier = private.hlo.OptimizationBarrierOp([zeros])
-    barrier.attributes[NO_DATA_MARK] = private.ir.UnitAttr.get()
-    return barrier.results[0]
+    return private.hlo.OptimizationBarrierOp([zeros]).results[0]
 
 
-def _why_unknown(subject: object, aspect: unknowns.Aspect) -> str | None:
+def _why_unknown(subject: object, aspect: Aspect) -> str | None:
     """A device stands for the arrays inside the programs that are lowered for it."""
-    if aspect not in (unknowns.Aspect.VALUES, unknowns.Aspect.COPIES):
-        return None
     array = getattr(subject, "_base_array", subject)
     if type(array) is PodArray:
-        run = array.run if array.data() is None else None
-    else:
-        run = runs.run_on(subject.client) if isinstance(subject, jax.Device) else None
-    if run is None:
+        if aspect is Aspect.LAYOUT and clients.imitates_layouts(array.run.client):
+            return "only libtpu knows all of a TPU's layouts. Leave out compiler='cpu'"
+        has_copies = aspect is Aspect.COPIES and array.sharding.num_devices > 1
+        is_unknown = aspect in _OF_DATA and (has_copies or array.data() is None)
+        return _without_data(array.run) if is_unknown else None
+    if aspect not in _OF_DATA:
         return None
+    if isinstance(subject, jax.Device) and (run := runs.run_on(subject.client)):
+        return _without_data(run)
+    if made_up.is_made_up(subject):
+        return f"fake_pod's read_as made it up. {_USE_ANOTHER_FAKE}"
+    return None
+
+
+def _without_data(run: DryRun) -> str:
     return (
         f"{run.label} compiles programs and does not run them, so it has no data. "
-        "Check values under fake_mesh or fake_devices"
+        + _USE_ANOTHER_FAKE
     )

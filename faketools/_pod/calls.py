@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,10 +21,25 @@ from faketools._jax.hooks.lowering import Lower, on_lowering
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.types import Jaxpr
-from faketools._pod import array, compilers, libtpu, runs, values
+from faketools._pod import array, runs
 from faketools._pod.array import PodArray
+from faketools._pod.compilers import clients, cudnn, libtpu
+from faketools._pod.known.small_results import SmallResults
+from faketools._util.lifecycle import running_fakes
 
 _Original = Callable[..., object]
+
+_NEED_A_RUN = (
+    "jax_debug_nans",
+    "jax_debug_infs",
+    "jax_transfer_guard_device_to_device",
+    "jax_transfer_guard_device_to_host",
+    "jax_transfer_guard_host_to_device",
+)
+_NO_ROUNDING = (
+    "fake_precision has no effect on the pod's programs, which do not run. To see how "
+    "the pod rounds, use fake_mesh with its name."
+)
 
 
 @contextlib.contextmanager
@@ -43,7 +59,8 @@ class _Notes:
     """What only the jaxpr can tell about a program, kept for when it is called."""
 
     flops: Work
-    cpu_module: object
+    small_results: SmallResults | None
+    uses_cudnn: bool = False
 
 
 _notes = weakref.WeakKeyDictionary[object, _Notes]()
@@ -57,9 +74,10 @@ def _lower(
     try:
         lowered = original(name, jaxpr, **options)
         if array.lowering.for_pod:
-            lower_again = functools.partial(original, name, jaxpr)
-            on_cpu = values.lowered_for_cpu(lowered.module, lower_again, options)
-            _notes[lowered.module] = _Notes(product_flops(jaxpr), on_cpu)
+            small = SmallResults(jaxpr, options["platforms"][0])
+            _notes[lowered.module] = _Notes(
+                product_flops(jaxpr), small, cudnn.is_used(jaxpr)
+            )
         return lowered
     finally:
         array.lowering.for_pod = before
@@ -72,13 +90,14 @@ def _compile(
     if run is None or (lowering._executable and not any((*args, *kwargs.values()))):
         return original(lowering, *args, **kwargs)
     devices = tuple(kwargs.get("device_assignment") or lowering._device_list or ())
-    if not compilers.has_stand_ins(run.client):
+    if not clients.has_stand_ins(run.client):
         libtpu.warn_of_late_flags()
     with run.compiling(lowering, lowering._name, devices):
         loaded = original(lowering, *args, **kwargs)
     call = loaded.unsafe_call
     notes = _notes.get(lowering.stablehlo(), _Notes(Work(), None))
-    call.flops, call.module = notes.flops, notes.cpu_module or lowering.stablehlo()
+    call.flops, call.small_results = notes.flops, notes.small_results
+    call.uses_cudnn = notes.uses_cudnn
     # The report holds the program, and must not keep what that closes over alive.
     call.constants = [
         weakref.ref(x) if isinstance(x, jax.Array) else functools.partial(np.asarray, x)
@@ -134,10 +153,10 @@ class _DryCall:
         self, executable: Executable, build_call: Callable[..., _Original]
     ) -> None:
         self.executable = executable
-        self.module: object = None
+        self.small_results: SmallResults | None = None
         self.constants: Sequence[Callable[[], object]] = ()
         self.trees: tuple[PyTreeDef, PyTreeDef] | None = None
-        self.flops = Work()
+        self.flops, self.uses_cudnn = Work(), False
         self._call = build_call(
             dataclasses.replace(
                 executable,
@@ -162,17 +181,21 @@ class _DryCall:
         executable = self.executable
         run = runs.run_on(executable.backend)
         assert run is not None
+        _note_what_is_idle(run)
+        if self.uses_cudnn:
+            run.notes.add(cudnn.NOTE)
         devices = array.device_set(executable.device_list)
         held = [each.allocations for each in arguments]
         with run.calling(self, devices, held) as donated:
             _check_donated_once(arguments, donated)
-            computed = self._values(arguments)
+            small, shardings = self.small_results, [s for _, s in self._results]
+            known = small.of_call(arguments, shardings) if small else {}
             for index in donated:
                 arguments[index].delete()
             return _Results(
-                PodArray(aval, sharding, run=run, layout=layout, value=value)
-                for (aval, sharding), layout, value in zip(
-                    self._results, executable.xla_out_layouts, computed, strict=True
+                PodArray(*result, run=run, layout=layout, value=known.get(index))
+                for index, (result, layout) in enumerate(
+                    zip(self._results, executable.xla_out_layouts, strict=True)
                 )
             )
 
@@ -180,23 +203,6 @@ class _DryCall:
     def _results(self) -> list[tuple[jax.core.ShapedArray, jax.sharding.Sharding]]:
         parts = self.executable
         return list(map(buffers.as_stored, parts.output_avals, parts.output_shardings))
-
-    def _values(self, arguments: Sequence[PodArray]) -> Sequence[values.Value | None]:
-        known = [each.value for each in arguments if each.value is not None]
-        if len(known) < len(arguments) or self._on_cpu is None:
-            return [None] * len(self._results)
-        return self._on_cpu.results(known, len(self._results))
-
-    @functools.cached_property
-    def _on_cpu(self) -> values.CpuProgram | None:
-        parts = self.executable
-        if len(parts.device_list) > 1 or parts.host_callbacks or parts.ordered_effects:
-            return None
-        stats = parts.xla_executable.get_compiled_memory_stats()
-        made = stats.temp_size_in_bytes + stats.output_size_in_bytes
-        if self.module is None or made > values.MAX_TEMPORARY_BYTES:
-            return None
-        return values.CpuProgram(self.module)
 
     def compiled(self) -> jax.stages.Compiled:
         """Returns what `lower().compile()` would have, also for a call through jit."""
@@ -233,6 +239,17 @@ class _Results(list[PodArray]):
         self, handlers: Sequence[Callable[[PodArray], object]]
     ) -> list[object]:
         return [finish(each) for finish, each in zip(handlers, self, strict=True)]
+
+
+def _note_what_is_idle(run: runs.DryRun) -> None:
+    """Says which of the user's checks and fakes a dry run gives nothing to act on."""
+    for option in _NEED_A_RUN:
+        if getattr(jax.config, option) not in (False, None, "allow"):
+            run.notes.add(f"{option} has no effect, since no program runs.")
+    is_rounding = any("fake_precision" in repr(x.fake) for x in running_fakes())
+    if is_rounding and _NO_ROUNDING not in run.notes:
+        run.notes.add(_NO_ROUNDING)
+        warnings.warn(f"{run.label}: {_NO_ROUNDING}", stacklevel=1)
 
 
 def _check_donated_once(arguments: Sequence[PodArray], donated: Sequence[int]) -> None:

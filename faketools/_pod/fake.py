@@ -4,10 +4,11 @@ import contextlib
 import numbers
 from collections.abc import Iterator
 
-from faketools._hardware import devices, names
+from faketools._hardware import devices, gpu_libraries, names, start_up
 from faketools._jax.hooks.devices import BACKEND, Backend, host_client
-from faketools._pod import array, calls, compilers, hosts, libtpu, runs, transfers
+from faketools._pod import array, calls, checkpoints, hosts, runs, transfers
 from faketools._pod.account import Account
+from faketools._pod.compilers import clients, cudnn, libtpu
 from faketools._pod.report import Pod
 from faketools._util.arguments import platform_name
 from faketools._util.lifecycle import Fake, pickled_as_its_call
@@ -30,8 +31,9 @@ def fake_pod(
     data. What the pod would refuse raises at the call, and `PodMemoryError` is raised
     when a device would run out of memory.
 
-    One-device results of up to 1 MiB whose inputs have values, such as keys and
+    Results of up to 1 MiB that depend only on known values, such as counters, keys and
     schedules, get theirs from the CPU. Reading any other value raises `NoDataError`.
+    Orbax saves nothing, and restores arrays without data.
 
     Args:
         name: What you would book, such as `v5e-256`, `v5p-1024` or `h100-64`; a TPU
@@ -73,15 +75,19 @@ def fake_pod(
 
     @contextlib.contextmanager
     def activate() -> Iterator[Pod]:
-        client = compilers.client_for(hardware, on_cpu)
+        client = clients.client_for(hardware, on_cpu)
         title = f"{slices} x {name}" if slices > 1 else name
         with (
             devices.as_jaxs_devices(client)
-            if compilers.has_stand_ins(client)
+            if clients.has_stand_ins(client)
             else BACKEND.on(Backend(host_client(), client))
         ):
             account = Account(title, label, client, read_as, hardware, on_cpu)
-            with runs.running(account), _RUNTIME.on(None):
+            with (
+                runs.running(account),
+                _RUNTIME.on(None),
+                start_up.only_before_use_of(client),
+            ):
                 try:
                     yield Pod(account)
                 finally:
@@ -106,9 +112,12 @@ def _stand_in_runtime(_: None) -> Iterator[None]:
     array.register()
     with (
         libtpu.kernels_written_for_it(),
+        gpu_libraries.as_if_installed(),
+        cudnn.as_one_operation(),
+        checkpoints.left_as_they_are(),
         hosts.as_first_host(),
         transfers.transfers_without_data(),
-        compilers.compiling_for_pods(),
+        clients.compiling_for_pods(),
         calls.calls_without_running(),
     ):
         yield

@@ -8,9 +8,11 @@ from typing import Protocol
 import jax
 
 from faketools._errors import NoDataError
+from faketools._hardware.description import Hardware
 from faketools._jax.compiled.buffers import Executable, Lowering
 from faketools._jax.compiled.flops import Work
 from faketools._jax.compiled.types import Client
+from faketools._jax.names import private
 
 Devices = frozenset[jax.Device]
 
@@ -38,8 +40,10 @@ class DryRun(Protocol):
     """Keeps the account of one `fake_pod` block. Any step may refuse by raising."""
 
     client: Client
+    hardware: Hardware
     label: str
     read_as: complex | None
+    notes: set[str]
 
     def allocate(self, devices: Devices, size: int, array: str) -> Allocation:
         """Takes `size` bytes on each device, for an array that is described so."""
@@ -79,6 +83,11 @@ def running(run: DryRun) -> Iterator[None]:
 def run_on(client: object) -> DryRun | None:
     """Returns the latest run on a client, or None if it is not a running pod's."""
     return next((run for run in _running[::-1] if run.client is client), None)
+
+
+def current() -> DryRun | None:
+    """Returns the run whose devices JAX lists. Another fake may have replaced them."""
+    return run_on(private.default_backend)
 
 
 def run_at(sharding: jax.sharding.Sharding) -> DryRun | None:

@@ -19,8 +19,9 @@ from faketools._jax.hooks import array_type, transfers
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
 from faketools._pod import runs
-from faketools._pod.array import PodArray, devices_of, may_have_value
-from faketools._pod.values import Value
+from faketools._pod.array import PodArray, devices_of, joined
+from faketools._pod.known import made_up
+from faketools._pod.known.values import Value, is_small
 
 _Original = Callable[..., object]
 _Batched = Callable[..., Sequence[object]]
@@ -52,14 +53,15 @@ def _assemble(
     )
 
 
-def _value_of(x: object, aval: ShapedArray, sharding: Sharding) -> Value | None:
+def _value_of(x: object, aval: ShapedArray) -> Value | None:
+    """`x` is an array of type `aval`, or one of its shards."""
     if type(x) is PodArray:
         return x.value
-    if not may_have_value(aval, sharding):
+    if not is_small(aval) or made_up.is_made_up(x):
         return None
     if isinstance(x, jax.Array):  # Moving an array is not reading it.
         x = x.addressable_data(0) if x.is_fully_replicated else x
-    return Value.of(np.asarray(x, aval.dtype))
+    return Value(np.array(x, aval.dtype))
 
 
 def _shard_args(
@@ -79,7 +81,9 @@ def _shard_args(
     ):
         x = private.canonicalize_value(arg) if canonicalize else arg
         if isinstance(x, (*plain, int, float, complex)) and runs.run_at(sharding):
-            results.append(_placed(x, sharding, layout, copy))
+            results.append(placed := _placed(x, sharding, layout, copy))
+            if made_up.is_made_up(arg):  # Its canonical form may have lost the mark.
+                placed.value = None
         else:  # JAX unwraps keys and refs, and comes back here with their data.
             results += original([sharding], [layout], [copy], [x], False)
     return results
@@ -120,7 +124,9 @@ def _placed(
             # `donate=True` is only a permission: real devices keep the source too.
             if in_place and copy.name != "ALWAYS_COPY":
                 shared = x.allocations
-    value = _value_of(x, aval, sharding)
+    value = _value_of(x, aval)
+    if value and value.is_local and x.sharding != sharding:
+        value = None  # This host may now get the shards of others.
     return PodArray(aval, sharding, run=run, layout=layout, value=value, shared=shared)
 
 
@@ -150,6 +156,7 @@ def _put_shards(
         return original(
             aval, sharding, shards, devices, committed, force_copy, **options
         )
+    values = {id(x): _value_of(x, aval) for x in shards}
     shared: list[runs.Allocation] = []
     layout = None
     for shard, device in zip(shards, devices, strict=True):
@@ -165,7 +172,7 @@ def _put_shards(
         run=run,
         committed=committed,
         layout=layout,
-        value=_value_of(shards[0], aval, sharding) if shards else None,
+        value=joined(aval, sharding, [values[id(x)] for x in shards], devices),
         shared=shared,
     )
 

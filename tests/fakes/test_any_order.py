@@ -1,7 +1,6 @@
 """Whichever fakes start and stop, in whichever order, JAX is afterwards as it was."""
 
 import contextlib
-import importlib.util
 import itertools
 import sys
 
@@ -21,11 +20,9 @@ FAKES = {
     "lockstep": ft.lockstep,
     "mesh": lambda: ft.fake_mesh(4),
     "pmap": ft.fake_pmap,
-    "pod": lambda: ft.fake_pod("h100-8"),
+    "pod": lambda: ft.fake_pod("h100-8", compiler="cpu"),
     "precision": lambda: ft.fake_precision("tpu"),
 }
-if not importlib.util.find_spec("jax_cuda13_plugin"):
-    del FAKES["pod"]
 
 
 def holders():

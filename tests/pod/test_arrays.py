@@ -12,12 +12,13 @@ from jax.experimental.layout import Format, Layout, with_layout_constraint
 
 import faketools as ft
 
-pytestmark = pytest.mark.tpu
-
 
 @pytest.fixture
 def x(on):
-    return jax.device_put(np.ones((16, 256), "f"), on("data", "model"))
+    """It comes from an array that is too large to have a value."""
+    return jax.jit(lambda x: x[:, :256], out_shardings=on("data", "model"))(
+        np.ones((16, 2**15), "f")
+    )
 
 
 def test_results_have_the_compilers_type_sharding_and_layout(on, x):
@@ -25,10 +26,10 @@ def test_results_have_the_compilers_type_sharding_and_layout(on, x):
     assert isinstance(y, jax.Array)
     assert (y.shape, y.dtype, y.nbytes) == ((256, 16), jnp.bfloat16, 8192)
     assert y.sharding == on("model", "data")
-    assert y.format.layout.tiling[-1] == (2, 1)
+    assert y.format.layout.tiling[-1:] == (((2, 1),) if y.platform() == "tpu" else ())
     assert not y.is_fully_addressable
     assert jax.block_until_ready([x, y])[1] is y
-    assert [shard.data.shape for shard in y.addressable_shards] == [(64, 4)] * 4
+    assert {shard.data.shape for shard in y.addressable_shards} == {(64, 4)}
     assert {shard.device for shard in y.addressable_shards} == {*jax.local_devices()}
     assert repr(y) == "Array(shape=(256, 16), dtype=bfloat16, no data under fake_pod)"
 
@@ -67,10 +68,10 @@ def test_moving_to_a_real_device_is_reading(x):
     assert jax.device_put(jnp.arange(3), cpu).tolist() == [0, 1, 2]
 
 
-def test_read_as_lets_logging_pass_but_no_assertion():
-    with ft.fake_pod("v5e-16", read_as=7):
-        rows = jax.NamedSharding(jax.make_mesh((16,), ("x",)), jax.P("x"))
-        x = jnp.ones(16, device=rows)
+def test_read_as_lets_logging_pass_but_no_assertion(pod_of):
+    with pod_of(16, read_as=7):
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+        x = jnp.ones(2**20, device=rows)
         loss = x.sum()
         assert f"{loss:.1f} {loss.item()} {int(loss)}" == "7.0 7.0 7"
         with pytest.raises(ft.NoDataError, match="spans non-addressable"):
@@ -85,7 +86,7 @@ def test_read_as_lets_logging_pass_but_no_assertion():
                 check()
 
 
-def test_small_results_of_known_inputs_have_their_values():
+def test_small_results_of_known_inputs_have_their_values(pod_of):
     def program():
         key = jax.random.key(0)
         for _ in range(200):
@@ -96,9 +97,9 @@ def test_small_results_of_known_inputs_have_their_values():
         return jax.random.key_data(other), rate, picked, jax.random.bits(key, (2,))
 
     expected = program()
-    with ft.fake_pod("v5e-16"):
+    with pod_of(16):
         found = program()
-        assert {x.device.platform for x in found} == {"tpu"}
+        assert {x.device.platform for x in found} == {jax.default_backend()} != {"cpu"}
         ft.assert_trees_all_equal(found, expected)
     ft.assert_trees_all_equal(jax.device_get(found), expected)
 
@@ -124,28 +125,29 @@ def test_a_function_can_close_over_an_array_without_data(pod, size):
         float(result)
 
 
-def test_arrays_from_before_the_block_move_in():
+def test_arrays_from_before_the_block_move_in(pod_of):
     before, key = jnp.arange(4.0), jax.random.key(1)
-    with ft.fake_pod("v5e-4"):
-        assert (before + 1).device.platform == "tpu"
+    with pod_of(4):
+        assert (before + 1).device == jax.devices()[0]
         assert (before + 1).tolist() == [1, 2, 3, 4]
-        assert jax.random.normal(key).device.platform == "tpu"
+        assert jax.random.normal(key).device == jax.devices()[0]
 
 
 def test_host_data_becomes_a_global_array(on):
     rows = on(("data", "model"))
-    batch = jax.make_array_from_process_local_data(rows, np.ones((8, 3), "i4"))
+    count = jax.local_device_count()
+    batch = jax.make_array_from_process_local_data(rows, np.ones((2 * count, 3), "i4"))
     assert (batch.shape, batch.sharding) == ((32, 3), rows)
     shards = [jax.device_put(np.ones(2, "f"), device) for device in jax.local_devices()]
     assert jax.make_array_from_single_device_arrays((32,), rows, shards).shape == (32,)
-    with pytest.raises(ValueError, match="Expected 4 per-device arrays"):
+    with pytest.raises(ValueError, match=f"Expected {count} per-device arrays"):
         jax.make_array_from_single_device_arrays((32,), rows, shards[:3])
     with pytest.raises(ValueError, match="divisible|divide"):
         jax.device_put(np.ones(5), rows)
     local = multihost_utils.global_array_to_host_local_array(
         batch, rows.mesh, rows.spec
     )
-    assert local.shape == (8, 3)
+    assert local.shape == (2 * count, 3)
 
 
 def test_device_put_reshards_keys_layouts_and_memory_kinds(on, x):
@@ -166,17 +168,10 @@ def test_device_put_reshards_keys_layouts_and_memory_kinds(on, x):
     assert offloaded.sharding.memory_kind == "pinned_host"
 
 
-def test_the_start_of_a_multi_host_script_passes(pod):
-    jax.distributed.initialize()
-    multihost_utils.sync_global_devices("start")
-    assert multihost_utils.broadcast_one_to_all(np.int32(5)) == 5
-    with pytest.raises(ft.NoDataError):
-        multihost_utils.process_allgather(np.int32(5))
-
-
 def test_pmap_takes_the_local_devices(pod):
     step = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
-    assert step(step(np.ones((4, 3), "f"))).shape == (4, 3)
+    x = np.ones((jax.local_device_count(), 3), "f")
+    assert step(step(x)).shape == x.shape
 
 
 def test_refs_are_updated_in_place(on, x):
@@ -195,14 +190,14 @@ def test_refs_are_updated_in_place(on, x):
 @pytest.mark.parametrize(
     "function", [lambda a, b: a + b, lambda a, b: (b + 1, a + 1), lambda a, b: a[1:]]
 )
-def test_donation_deletes_what_real_jax_deletes(function):
+def test_donation_deletes_what_real_jax_deletes(pod_of, function):
     def deleted():
         a, b = jnp.ones(8), jnp.zeros(8)
         jax.jit(function, donate_argnums=(0, 1))(a, b)
         return a.is_deleted(), b.is_deleted()
 
     expected = deleted()
-    with ft.fake_pod("v5e-4"):
+    with pod_of(4):
         assert deleted() == expected
 
 
@@ -216,8 +211,8 @@ def test_a_donated_array_cannot_be_used_again_or_twice(x):
     assert not y.is_deleted()
 
 
-def test_arrays_and_programs_say_when_their_pod_has_ended():
-    with ft.fake_pod("v5e-4") as pod:
+def test_arrays_and_programs_say_when_their_pod_has_ended(pod_of):
+    with pod_of(4) as pod:
         x = jax.jit(jnp.sin)(np.ones(2**19, "f"))
     ft.assert_shape(x, (2**19,))
     with pytest.raises(ft.NoDataError, match="has ended"):
@@ -229,7 +224,7 @@ def test_arrays_and_programs_say_when_their_pod_has_ended():
 
 
 @pytest.mark.parametrize("target", [jax.P("x"), jax.P()])
-def test_device_put_with_donation_deletes_what_real_jax_deletes(target):
+def test_device_put_with_donation_deletes_what_real_jax_deletes(pod_of, target):
     def deleted():
         mesh = jax.sharding.Mesh(jax.devices(), "x")
         x = jax.device_put(np.ones(8), jax.NamedSharding(mesh, jax.P("x"))) + 1
@@ -238,5 +233,5 @@ def test_device_put_with_donation_deletes_what_real_jax_deletes(target):
 
     with ft.fake_devices(4):
         expected = deleted()
-    with ft.fake_pod("v5e-4"):
+    with pod_of(4):
         assert deleted() == expected

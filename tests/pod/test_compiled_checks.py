@@ -13,16 +13,21 @@ from kernels import copy_by_dma
 
 import faketools as ft
 
-TPU = pytest.param("v5e-8", marks=pytest.mark.tpu)
-GPU = pytest.param("h100-8", marks=pytest.mark.gpu)
+CPU = pytest.param(("v5e-8", "cpu"), id="cpu")
+TPU = pytest.param(("v5e-8", None), marks=pytest.mark.tpu, id="tpu")
+GPU = pytest.param(("h100-8", None), marks=pytest.mark.gpu, id="gpu")
+on_all = pytest.mark.parametrize("mesh", [CPU, TPU, GPU], indirect=True)
+# The CPU's compiler sends bfloat16 as float32, and has no ragged collective.
 on_both = pytest.mark.parametrize("mesh", [TPU, GPU], indirect=True)
+on_tpus = pytest.mark.parametrize("mesh", [CPU, TPU], indirect=True)
 on_tpu = pytest.mark.parametrize("mesh", [TPU], indirect=True)
 donating = functools.partial(jax.jit, donate_argnums=0)
 
 
 @pytest.fixture
 def mesh(request):
-    with ft.fake_pod(request.param, read_as=0):
+    name, compiler = request.param
+    with ft.fake_pod(name, read_as=0, compiler=compiler):
         yield jax.make_mesh((2, 4), ("d", "m"), (jax.sharding.AxisType.Auto,) * 2)
 
 
@@ -93,7 +98,7 @@ def test_ragged_all_to_all(mesh):
     assert [(each.axes, each.bytes) for each in found] == [(("m",), 128 * 128 * 4)]
 
 
-@on_tpu
+@on_tpus
 @pytest.mark.parametrize("remote", [True, False])
 def test_kernels(mesh, remote):
     other = lambda: (1 - lax.axis_index("d"), lax.axis_index("m"))
@@ -107,7 +112,7 @@ def test_kernels(mesh, remote):
         ft.assert_collectives(program)
 
 
-@on_both
+@on_all
 def test_donation(mesh, failure):
     state = {name: zeros(mesh, (256, 512), "d", "m") for name in ("mu", "nu")}
     step = donating(lambda s: {"mu": s["mu"] + 1, "nu": s["nu"] + 1})
@@ -142,7 +147,7 @@ def test_real_tiles_and_the_compilers_choice(mesh, failure):
     ft.assert_layout(compiled(jax.device_put(y, chosen)), chosen)
 
 
-@on_both
+@on_all
 def test_recompiles_and_host_syncs(mesh):
     step = jax.jit(lambda a: (a + 1, a.sum()))
     x, other = zeros(mesh, (8, 128), "d"), zeros(mesh, (8, 128), "m")
@@ -159,7 +164,7 @@ def test_recompiles_and_host_syncs(mesh):
     assert "float() of bf16[]" in str(caught.value)
 
 
-@on_both
+@on_all
 def test_checks_that_need_no_compiler_and_those_that_need_a_runtime(mesh, failure):
     x, gram = zeros(mesh, (128, 128), "d"), jax.jit(lambda a: a @ a.T)
     ft.assert_matmul_dtype(gram.lower(x), jnp.bfloat16)

@@ -5,7 +5,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import faketools as ft
-from faketools._pod import cuda
+from faketools._pod.compilers import cuda
 
 pytestmark = pytest.mark.gpu
 GIB = 2**30
@@ -50,7 +50,12 @@ def test_a_sharded_step_is_compiled_reported_and_serialized():
         jax.debug.print("step")
         return w - jax.grad(lambda w: jnp.tanh(x @ w).sum())(w)
 
-    with ft.fake_pod("h100-16") as pod, jax.set_mesh(jax.make_mesh((16,), ("data",))):
+    def mesh():
+        return jax.sharding.Mesh(
+            jax.devices(), "data", (jax.sharding.AxisType.Explicit,)
+        )
+
+    with ft.fake_pod("h100-16") as pod, jax.set_mesh(mesh()):
         w = jnp.ones((128, 128))
         rows = jax.NamedSharding(w.sharding.mesh, jax.P("data"))
         x = jax.make_array_from_process_local_data(rows, np.ones((32, 128), "f"))
@@ -73,13 +78,3 @@ def test_memory_is_held_to_jaxs_share_of_the_gpu(monkeypatch):
         jnp.sin(x)
     monkeypatch.undo()
     assert pod.peak_bytes == 64 * GIB < pod.capacity_bytes
-
-
-def test_cudnn_attention_is_refused_as_a_limit_of_the_fake():
-    with ft.fake_pod("h100-1"):
-        x = jnp.ones((2, 128, 4, 64), jnp.bfloat16)
-        with pytest.raises(
-            jax.errors.JaxRuntimeError, match="limit of fake_pod"
-        ) as caught:
-            jax.nn.dot_product_attention(x, x, x, implementation="cudnn")
-    assert "faketools/_" not in str(caught.value)

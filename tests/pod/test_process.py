@@ -16,8 +16,9 @@ import faketools as ft
 from faketools._pod import progress
 
 KINDS = [
-    pytest.param("v5e-16", marks=pytest.mark.tpu),
-    pytest.param("h100-16", marks=pytest.mark.gpu),
+    pytest.param("v5e-16", "cpu", id="cpu"),
+    pytest.param("v5e-16", "tpu", id="tpu", marks=pytest.mark.tpu),
+    pytest.param("h100-16", "gpu", id="gpu", marks=pytest.mark.gpu),
 ]
 DRY_RUN = """
 import os, sys
@@ -32,37 +33,39 @@ def state():
     return dict(os.environ), [x for x in lines if x.startswith(("SigIgn", "SigCgt"))]
 
 before = state()
-with faketools.fake_pod(sys.argv[1]):
+with faketools.fake_pod(sys.argv[1], compiler=sys.argv[2]):
     jax.distributed.initialize()
-    rows = jax.NamedSharding(jax.make_mesh((16,), ("x",)), jax.P("x"))
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
     jnp.ones(16, device=rows).sum()
-    assert set(xla_bridge._backends) == {"cpu"}
+    assert xla_bridge._backend_errors == {}
 assert state() == before
 assert not xla_bridge.backends_are_initialized()
 """
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_it_is_silent_starts_no_backend_and_leaves_no_trace(name, tmp_path):
+@pytest.mark.parametrize(("name", "compiler"), KINDS)
+def test_it_is_silent_starts_no_backend_and_leaves_no_trace(name, compiler, tmp_path):
     settings = {"JAX_PLATFORMS": "", "TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
-    result = run_code(DRY_RUN, name, env=settings, cwd=tmp_path)
+    result = run_code(DRY_RUN, name, compiler, env=settings, cwd=tmp_path)
     # Some releases of libtpu print a tip as soon as JAX imports them.
     without = run_code("import jax", env=settings, cwd=tmp_path)
     assert (result.stdout, result.stderr) == ("", without.stderr)
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_it_opens_no_connection_and_no_lock_file(name, tmp_path):
+@pytest.mark.parametrize(("name", "compiler"), KINDS)
+def test_it_opens_no_connection_and_no_lock_file(name, compiler, tmp_path):
     """This only watches. The child inherits TPU_SKIP_MDS_QUERY=1 from the suite."""
     watch = ["strace", "--follow-forks", "--seccomp-bpf", f"--output={tmp_path}/calls"]
     if not shutil.which("strace") or subprocess.run([*watch, "true"]).returncode:
         pytest.skip("Needs strace.")
     calls = "--trace=connect,sendto,sendmsg,sendmmsg,bind,openat,mkdir"
-    command = [*watch, calls, sys.executable, "-c", DRY_RUN, name]
+    command = [*watch, calls, sys.executable, "-c", DRY_RUN, name, compiler]
     subprocess.run(command, check=True, cwd=tmp_path, timeout=300)
     seen = (tmp_path / "calls").read_text()
-    assert "libtpu.so" in seen or "xla_cuda_plugin.so" in seen
+    assert {"tpu": "libtpu.so", "gpu": "xla_cuda_plugin.so", "cpu": "jaxlib"}[
+        compiler
+    ] in seen
     for unwanted in "AF_INET", "libtpu_lockfile", "tpu_logs":
         assert unwanted not in seen
 
@@ -88,17 +91,16 @@ def test_libtpu_is_told_not_to_ask_the_cloud_before_it_loads(monkeypatch):
 def test_a_missing_compiler_says_what_to_install(name, extra, monkeypatch):
     monkeypatch.setattr("jax._src.xla_bridge.get_tpu_library_path", lambda: None)
     monkeypatch.setattr("pkgutil.iter_modules", lambda _: [])
-    with pytest.raises(ImportError, match=rf"faketools\[{extra}\].*assert_lowers_for"):
+    with pytest.raises(ImportError, match=rf"faketools\[{extra}\].*compiler='cpu'"):
         ft.fake_pod(name).start()
     assert jax.default_backend() == "cpu"
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_jax_is_as_it_was_afterwards_even_after_an_error(name):
+def test_jax_is_as_it_was_afterwards_even_after_an_error(pod_of):
     platform = jax.jit(lambda x: x + (jax.default_backend() == "cpu"))
     devices = jax.devices()
     assert platform(1) == 2
-    with pytest.raises(KeyError), ft.fake_pod(name):
+    with pytest.raises(KeyError), pod_of(16):
         assert platform(1) == 1
         with jax.default_device(jax.devices("cpu")[0]):
             assert jnp.ones(2**20).sum() == 2**20
@@ -108,11 +110,10 @@ def test_jax_is_as_it_was_afterwards_even_after_an_error(name):
     assert platform(1) == 2
 
 
-@pytest.mark.tpu
-def test_pods_nest_and_a_fake_can_be_used_again():
-    outer = ft.fake_pod("v5e-4")
+def test_pods_nest_and_a_fake_can_be_used_again(pod_of):
+    outer = pod_of(4)
     with outer as first:
-        with ft.fake_pod("v5p-16"), ft.fake_devices(3):
+        with pod_of(16), ft.fake_devices(3):
             assert jnp.ones(2).device.platform == "cpu"
         assert jax.device_count() == 4
         jnp.ones(2)
@@ -123,23 +124,32 @@ def test_pods_nest_and_a_fake_can_be_used_again():
 
 
 @pytest.mark.tpu
-def test_flags_that_come_too_late_for_libtpu_are_reported(pod, monkeypatch):
-    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_scoped_vmem_limit_kib=1")
-    with pytest.warns(UserWarning, match="compiles without LIBTPU_INIT_ARGS"):
-        jax.jit(lambda: 1)()
+def test_flags_that_come_too_late_for_libtpu_are_reported(monkeypatch):
+    with ft.fake_pod("v5e-4"):
+        monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_scoped_vmem_limit_kib=1")
+        with pytest.warns(UserWarning, match="compiles without LIBTPU_INIT_ARGS"):
+            jax.jit(lambda: 1)()
 
 
-@pytest.mark.tpu
-def test_a_script_runs_unedited_beside_another_process(pod, tmp_path):
+@pytest.mark.parametrize(("name", "compiler"), KINDS)
+def test_a_script_runs_unedited_beside_another_process(name, compiler, tmp_path):
     (tmp_path / "train.py").write_text(
         "import jax, sys\n"
+        "jax.distributed.initialize()\n"
         "print(sys.argv[1], jax.device_count(), jax.numpy.ones(2**30).sum())\n"
     )
-    options = "--fake-pod=v6e-8", "--read-as=0"
-    output = run_python("-m", "faketools", *options, "train.py", "go", cwd=tmp_path)
-    assert output.stdout.startswith(
-        "go 8 0.0\nv6e-8: 8 x TPU v6 lite on 1 host\npeak 4.0"
-    )
+    options = [f"--fake-pod={name}", "--read-as=0"]
+    options += ["--compiler=cpu"] * (compiler == "cpu")
+    with ft.fake_pod(name, compiler=compiler):
+        output = run_python("-m", "faketools", *options, "train.py", "go", cwd=tmp_path)
+    assert output.stdout.startswith(f"go 16 0.0\n{name}: 16 x ")
+    assert "peak 4.0 GiB" in output.stdout
+
+
+@pytest.mark.parametrize("compiler", ["gpu", "xla", 1])
+def test_a_compiler_that_the_pod_cannot_have_is_refused(compiler):
+    with pytest.raises((TypeError, ValueError), match="compiler must be 'cpu'"):
+        ft.fake_pod("v5e-4", compiler=compiler)
 
 
 @pytest.mark.parametrize("terminal", [True, False])

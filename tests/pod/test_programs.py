@@ -1,5 +1,7 @@
 """What the compiler refuses, what it reports, and the other checks on its work."""
 
+import re
+
 import flax.nnx as nnx
 import jax
 import jax.numpy as jnp
@@ -8,10 +10,9 @@ import optax
 import pytest
 from jax.experimental import pallas as pl, serialize_executable
 from jax.experimental.layout import Format, Layout
+from jax.sharding import AxisType
 
 import faketools as ft
-
-pytestmark = pytest.mark.tpu
 
 
 def copy_kernel(x, block):
@@ -24,23 +25,30 @@ def copy_kernel(x, block):
     return pl.pallas_call(kernel, shape, grid=grid, in_specs=[spec], out_specs=spec)(x)
 
 
-def test_what_a_tpu_lacks_raises_at_the_call(pod):
-    with pytest.raises(NotImplementedError, match="eig"):
+def test_what_a_tpu_lacks_raises_at_the_call(tpus):
+    with tpus("v5e-4"), pytest.raises(NotImplementedError, match="eig"):
         jnp.linalg.eig(jnp.eye(4))
 
 
-def test_pallas_kernels_meet_the_real_limits(pod):
-    result = copy_kernel(jnp.ones((16, 128)), (8, 128))
-    with pytest.raises(ft.NoDataError):
-        np.asarray(result)
-    with pytest.raises(ValueError, match="divisible by 8"):
-        copy_kernel(jnp.ones((12, 128)), (3, 128))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="(?i)vmem"):
+def test_a_kernel_is_checked_and_has_no_value(tpus):
+    with tpus("v5e-4"):
+        with pytest.raises(ft.NoDataError):
+            np.asarray(copy_kernel(jnp.ones((16, 128)), (8, 128)))
+        with pytest.raises(ValueError, match="divisible by 8"):
+            copy_kernel(jnp.ones((12, 128)), (3, 128))
+
+
+@pytest.mark.tpu
+def test_libtpu_holds_a_kernel_to_its_vmem():
+    with (
+        ft.fake_pod("v5e-4"),
+        pytest.raises(jax.errors.JaxRuntimeError, match="(?i)vmem"),
+    ):
         copy_kernel(jnp.ones((8192, 4096)), (4096, 4096))
 
 
-def test_uneven_groups_are_refused():
-    with ft.fake_pod("v5e-4"):
+def test_uneven_groups_are_refused(tpus):
+    with tpus("v5e-4"):
         step = jax.pmap(
             lambda x: jax.lax.psum(x, "i", axis_index_groups=[[0], [1, 2, 3]]), "i"
         )
@@ -85,11 +93,12 @@ def test_the_report_has_memory_flops_and_collectives_by_axis(pod, trained):
     program, *_ = trained
     assert (program.name, program.calls) == ("step", 2)
     lines = str(pod).splitlines()
-    assert lines[0] == "v5e-16: 16 x TPU v5 lite on 4 hosts"
+    kind, hosts = jax.devices()[0].device_kind, jax.process_count()
+    assert lines[0].startswith(f"{pod.name}: 16 x {kind} on {hosts} hosts")
     [row] = [line for line in lines if line.startswith("step")]
     assert f"{3 * 2 * 64 * 128 * 128 / 1e6:.1f} M" in row
     assert "[....................]" in row
-    assert "data: 2 B" in row
+    assert re.search("data: [24] B", row)  # A CPU sums bfloat16 as float32.
 
 
 def test_a_program_is_a_real_compiled_stage(on, trained):
@@ -97,7 +106,6 @@ def test_a_program_is_a_real_compiled_stage(on, trained):
     ft.assert_collectives(program.compiled, all_reduce=1)
     ft.assert_max_memory(program.compiled, "16MiB")
     assert program.compiled.args_info[0][0]["w"].donated
-    assert serialize_executable.serialize(program.compiled)[0]
     with pytest.raises(ValueError, match="compiled for input shardings"):
         program.compiled(state, jax.device_put(batch, on("model")))
     state, _ = program.compiled(state, batch)
@@ -105,10 +113,38 @@ def test_a_program_is_a_real_compiled_stage(on, trained):
     ft.assert_tree_sharding(state, jax.P())
 
 
-def test_layouts_are_the_compilers(on, failure):
-    x = jnp.ones((1000, 130, 3), device=on())
-    ft.assert_layout(x, Layout((2, 1, 0), ((8, 128),)))
-    failure(ft.assert_layout, x, Layout((0, 1, 2)))
+@pytest.mark.parametrize("name", ["v5e-4", "h100-4"])
+def test_what_the_cpu_compiled_cannot_be_serialized(name):
+    with ft.fake_pod(name, compiler="cpu"), pytest.raises(TypeError, match="hardware"):
+        serialize_executable.serialize(jax.jit(jnp.sin).lower(1.0).compile())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "order", "tiling"),
+    [
+        ((1000, 130, 3), "float32", (2, 1, 0), ((8, 128),)),
+        ((256, 512), "bfloat16", (0, 1), ((8, 128), (2, 1))),
+        ((256, 512), "int8", (0, 1), ((8, 128), (4, 1))),
+        ((2, 512), "float32", (0, 1), ((2, 128),)),
+        ((1000, 3), "float32", (1, 0), ((4, 128),)),
+    ],
+)
+def test_a_tpus_arrays_have_its_tiles(tpus, shape, dtype, order, tiling):
+    with tpus("v5e-1"):
+        placed = jax.device_put(np.zeros(shape, jnp.dtype(dtype)))
+        for x in placed, placed + 1:
+            assert x.format.layout == Layout(order, tiling)
+
+
+def test_only_libtpu_settles_an_assertion_on_tiles():
+    with (
+        ft.fake_pod("v5e-1", compiler="cpu"),
+        pytest.raises(ft.MisuseError, match="libtpu"),
+    ):
+        ft.assert_layout(jnp.ones((8, 128)), Layout((0, 1)))
+
+
+def test_the_compiler_chooses_an_automatic_layout(on):
     auto = Format(Layout.AUTO, on())
     shape = jax.ShapeDtypeStruct((256, 512), "f", sharding=on())
     compiled = jax.jit(jnp.transpose, in_shardings=auto, out_shardings=auto)
@@ -121,12 +157,12 @@ def test_layouts_are_the_compilers(on, failure):
 def test_programs_can_be_exported_with_symbolic_shapes(pod):
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), "f")
     exported = jax.export.export(jax.jit(lambda x: x @ x.T))(rows)
-    assert exported.platforms == ("tpu",)
+    assert exported.platforms == ({"gpu": "cuda"}.get(jax.default_backend(), "tpu"),)
     assert exported.call(jnp.ones((3, 8))).shape == (3, 3)
 
 
 def test_an_unedited_nnx_model_trains_with_optax(pod):
-    with jax.set_mesh(jax.make_mesh((16,), ("data",))):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "data", (AxisType.Explicit,))):
         model = nnx.Sequential(
             nnx.Linear(8, 8, rngs=nnx.Rngs(0)), nnx.Dropout(0.1, rngs=nnx.Rngs(1))
         )
@@ -146,10 +182,10 @@ def test_an_unedited_nnx_model_trains_with_optax(pod):
     assert sum(each.calls for each in pod.programs if "step" in each.name) == 2
 
 
-def test_slices_form_a_hybrid_mesh():
+def test_slices_form_a_hybrid_mesh(tpus):
     from jax.experimental import mesh_utils
 
-    with ft.fake_pod("v5e-4", slices=2) as pod:
+    with tpus("v5e-4", slices=2) as pod:
         assert [device.slice_index for device in jax.devices()] == [0] * 4 + [1] * 4
         assert jax.local_device_count() == 4
         grid = mesh_utils.create_hybrid_device_mesh((1, 4), (2, 1))
@@ -159,8 +195,8 @@ def test_slices_form_a_hybrid_mesh():
     assert str(pod).startswith("2 x v5e-4: 8 x TPU v5 lite on 2 hosts")
 
 
-def test_layouts_of_donated_state_are_checked_on_real_tiles(on, failure):
+def test_layouts_of_donated_state_are_checked(on, failure):
     x = jnp.ones((256, 512), device=on())
     ft.assert_layout_preserved(jax.jit(jnp.sin, donate_argnums=0), x)
-    turned = jax.device_put(x, Format(Layout((1, 0), ((8, 128),)), on()))
+    turned = jax.device_put(x, Format(Layout((1, 0)), on()))
     failure(ft.assert_layout_preserved, jax.jit(jnp.sin, donate_argnums=0), turned)

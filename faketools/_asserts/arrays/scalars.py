@@ -19,6 +19,7 @@ from faketools._asserts.common.assertion import (
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck, as_array
 from faketools._asserts.compare.rules import Between, Close, Divisible, Rule
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import brief, show, table
 
@@ -32,6 +33,12 @@ def _is_scalar(x: object) -> bool:
         real = jnp.floating, jnp.integer, jnp.bool_
         return x.shape == () and any(jnp.issubdtype(x.dtype, kind) for kind in real)
     return isinstance(x, numbers.Real)
+
+
+def _is_plain_number(x: object) -> bool:
+    if type(x) is float:
+        return not why_unknown(x, Aspect.VALUES)
+    return type(x) in _PLAIN
 
 
 def _check_scalar(x: object) -> None:
@@ -94,7 +101,7 @@ def assert_scalar_in(
     """
     if included is not True:
         check_flags(included=included)
-    plain = type(x) in _PLAIN and type(min_) in _PLAIN and type(max_) in _PLAIN
+    plain = _is_plain_number(x) and type(min_) in _PLAIN and type(max_) in _PLAIN
     if not (plain and (min_ <= x <= max_ if included else min_ < x < max_)):
         rule = Between(bool(included), bool(included))
         _enforce("assert_scalar_in", options, rule, x, _weak(min_, x), _weak(max_, x))
@@ -114,7 +121,7 @@ def assert_scalar_positive(x: Any, **options: Unpack[Options]) -> None:
     Example:
         >>> faketools.assert_scalar_positive(0.5)
     """
-    if not (type(x) in _PLAIN and x > 0):
+    if not (_is_plain_number(x) and x > 0):
         _enforce("assert_scalar_positive", options, Between(False, None), x, 0, 0)
 
 
@@ -132,7 +139,7 @@ def assert_scalar_non_negative(x: Any, **options: Unpack[Options]) -> None:
     Example:
         >>> faketools.assert_scalar_non_negative(0)
     """
-    if not (type(x) in _PLAIN and x >= 0):
+    if not (_is_plain_number(x) and x >= 0):
         _enforce("assert_scalar_non_negative", options, Between(True, None), x, 0, 0)
 
 
@@ -150,7 +157,7 @@ def assert_scalar_negative(x: Any, **options: Unpack[Options]) -> None:
     Example:
         >>> faketools.assert_scalar_negative(-0.5)
     """
-    if not (type(x) in _PLAIN and x < 0):
+    if not (_is_plain_number(x) and x < 0):
         _enforce("assert_scalar_negative", options, Between(None, False), x, 0, 0)
 
 
@@ -254,6 +261,8 @@ def assert_equal(first: object, second: object, **options: Unpack[Options]) -> N
         Traceback (most recent call last):
         AssertionError: ...1 != 2
     """
+    if type(first) is float or type(second) is float:
+        leaves.refuse_unknown((first, second), Aspect.VALUES)
     if _is_plain(first) and _is_plain(second) and first == second:
         return
     paths, columns, unequal = [], [], []

@@ -18,6 +18,7 @@ from faketools._asserts.compare.rules import Rule, Values
 from faketools._asserts.compare.traced import pending
 from faketools._asserts.compare.traced.check import TracedCheck
 from faketools._jax import tracers, tracing
+from faketools._jax.unknowns import Aspect, why_unknown
 
 _NEEDS_CHEXIFY = (
     "the values are not known while jit, pmap, scan, cond or the like is tracing. "
@@ -138,6 +139,8 @@ def plain(leaf: Any) -> Values | None:
         except (RuntimeError, ValueError):  # Deleted, or on another host.
             return None
     elif kind is np.ndarray or isinstance(leaf, (int, float, np.number)):
+        if why_unknown(leaf, Aspect.VALUES):
+            return None
         array = np.asarray(leaf)
     else:
         return None

@@ -76,7 +76,11 @@ def as_array(leaf: object) -> Array:
         return as_array(leaf[...])
     if convert := getattr(type(leaf), "__jax_array__", None):
         return as_array(convert(leaf))
-    if not (isinstance(leaf, str | bytes | type) or _holds_mapping(leaf)):
+    # Converting what a fake has made up would lose the sign of that.
+    is_made_up = why_unknown(leaf, Aspect.VALUES)
+    if is_made_up and isinstance(leaf, np.ndarray):
+        return leaf
+    if not (is_made_up or isinstance(leaf, str | bytes | type) or _holds_mapping(leaf)):
         try:
             return np.asarray(leaf)
         except ValueError:  # A ragged sequence.
@@ -160,6 +164,8 @@ def _why_unreadable(rule: Rule, operand: Operand) -> str | None:
         if value.is_deleted():
             return "it was deleted, perhaps by donation"
         return why_unknown(value, Aspect.VALUES)
+    if reason := why_unknown(value if leaf is None else leaf, Aspect.VALUES):
+        return reason
     if isinstance(getattr(leaf, "shape", None), tuple) and hasattr(leaf, "dtype"):
         return (
             f"a {type(leaf).__name__} has no values. For shapes and dtypes, use "

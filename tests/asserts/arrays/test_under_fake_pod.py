@@ -7,8 +7,6 @@ import pytest
 
 import faketools as ft
 
-pytestmark = pytest.mark.tpu
-
 
 def now(fn, **options):
     return ft.chexify(fn, async_check=False, **options)
@@ -32,9 +30,10 @@ CHECKS = {
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_refused_even_if_arrays_read_as_zero(name):
-    with ft.fake_pod("v5e-4", read_as=0):
+    with ft.fake_pod("v5e-4", compiler="cpu", read_as=0):
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
-        x = jax.jit(jnp.cos)(jax.device_put(np.ones(4, np.float32), rows))
+        too_large_to_know = np.ones(2**20, np.float32)
+        x = jax.jit(lambda x: jnp.cos(x[:4]), out_shardings=rows)(too_large_to_know)
         ft.assert_shape(x, (4,))
         with pytest.raises(ft.MisuseError, match="cannot be checked: fake_pod"):
             CHECKS[name](x)

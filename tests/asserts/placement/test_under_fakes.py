@@ -42,9 +42,8 @@ def test_copies_that_differ_on_stand_ins(put, failure):
         ft.assert_shards_differ(put(mesh, P("d"), keys), "d")
 
 
-@pytest.mark.tpu
 def test_on_a_pod(put, failure):
-    with ft.fake_pod("v5e-16"):
+    with ft.fake_pod("v5e-16", compiler="cpu"):
         mesh = jax.make_mesh((4, 4), ("d", "m"))
         x = put(mesh, P("d"))
         ft.assert_tree_sharding(x, P("d"))

@@ -14,7 +14,7 @@ from jax.experimental import topologies
 from faketools._hardware.description import Hardware
 from faketools._jax.compiled.types import Client
 from faketools._jax.names import private
-from faketools._pod import plugins
+from faketools._pod.compilers import plugins
 from faketools._util.text import clip
 
 

@@ -24,8 +24,12 @@ from faketools._jax.hooks.compiling import (
     on_compile,
 )
 from faketools._jax.hooks.patch import wrapped
+from faketools._jax.lookup import Name
 from faketools._jax.names import Names
-from faketools._pod import cuda, libtpu, tpu_layouts
+from faketools._pod.compilers import cuda, libtpu, tpu_layouts
+
+_RUNTIME_TYPE = Name("lib:xla_client.Client.runtime_type", "Says that nothing can run")
+_COMPILE_ONLY = "compile_only_runtime"
 
 _compilers = weakref.WeakKeyDictionary[Client, Subscriber]()
 _with_tpu_layouts = weakref.WeakSet[Client]()
@@ -66,10 +70,15 @@ def compiling_for_pods() -> Iterator[None]:
     with (
         on_compile(_compile, runtime=True),
         # Such a client cannot load from the persistent cache, and must not fill it.
-        cache_bypassed(lambda client: client.runtime_type == "compile_only_runtime"),
+        cache_bypassed(lambda client: client.runtime_type == _COMPILE_ONLY),
+        wrapped(_RUNTIME_TYPE, _runtime_type),
         wrapped(Names.client_default_layout, _default_layout),
     ):
         yield
+
+
+def _runtime_type(original: Callable[[Client], str], client: Client) -> str:
+    return _COMPILE_ONLY if client in _compilers else original(client)
 
 
 def _compile(compile: Compile, asked: Compilation) -> object:

@@ -19,7 +19,7 @@ from faketools._hardware.description import Hardware
 from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.patch import patched
 from faketools._jax.names import Names, private
-from faketools._pod import plugins
+from faketools._pod.compilers import plugins
 
 # libtpu reads these when it starts, which it does once in a process.
 _LIBTPU_SETTINGS = {

@@ -1,0 +1,1 @@
+"""The values that a dry run can know, and those that `read_as` makes up."""

@@ -1,0 +1,174 @@
+"""Small values that can be known are known, and made-up ones prove nothing."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+from jax.experimental import multihost_utils
+
+import faketools as ft
+
+
+@pytest.fixture
+def pod():
+    """No value comes from the pod's compiler, so one of them will do."""
+    with ft.fake_pod("h100-16", compiler="cpu") as pod:
+        yield pod
+
+
+def large(sharding=None):
+    return jnp.ones((16, 2**15), device=sharding)
+
+
+def unknown(x):
+    with pytest.raises(ft.NoDataError):
+        np.asarray(x)
+    return True
+
+
+def test_host_data_keeps_its_value_on_any_number_of_devices(on):
+    assert int(jax.device_put(np.int32(7), on())) == 7
+    rows = jax.device_put(np.arange(16), on(("data", "model")))
+    assert int(rows.sum()) == 120
+    assert [int(s.data[0]) for s in rows.addressable_shards] == list(range(8))
+    with pytest.raises(RuntimeError, match="non-addressable"):
+        np.asarray(rows)
+
+
+def in_scan(body, state):
+    return lax.scan(lambda state, _: (body(state), None), state, length=2)[0]
+
+
+def in_while(body, state):
+    return lax.while_loop(lambda new: new[0] < state[0] + 2, body, state)
+
+
+def in_cond(body, state):
+    return lax.cond(state[0] >= 0, lambda s: body(body(s)), lambda s: s, state)
+
+
+def in_remat(body, state):
+    return lax.optimization_barrier(jax.checkpoint(body)(jax.jit(body)(state)))
+
+
+def in_shard_map(body, state):
+    specs = P(), P("data")
+    return jax.shard_map(
+        lambda s: in_while(body, s), in_specs=(specs,), out_specs=specs
+    )(state)
+
+
+@pytest.mark.parametrize("twice", [in_scan, in_while, in_cond, in_remat, in_shard_map])
+def test_a_counter_counts_inside_a_large_state(pod, twice):
+    def body(state):
+        jax.debug.print("{}", state[1][:, 0].shape[0] + state[0])
+        return state[0] + 1, state[1] * state[0]
+
+    step = jax.jit(lambda state: twice(body, state), donate_argnums=0)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "data", EXPLICIT)):
+        state = step((jnp.int32(0), jax.device_put(large(), P("data"))))
+        for _ in range(70):
+            state = step(state)
+        with ft.assert_max_compiles(0):
+            assert int(state[0]) == 142
+
+
+EXPLICIT = (jax.sharding.AxisType.Explicit,)
+
+
+def test_what_depends_on_unknown_data_is_unknown(on):
+    @jax.jit
+    def step(count, w):
+        stop = lax.while_loop(lambda i: i < w.sum(), lambda i: i + 1, count)
+        late = in_scan(lambda s: (s[1], s[2], w[0, 0]), (0.0, 0.0, 0.0))[0]
+        asked = jax.pure_callback(abs, jax.typeof(count), count)
+        return count + 1, stop, late, lax.cond(w[0, 0] > 0, abs, abs, count), asked
+
+    known, *others = step(1, large(on("data")))
+    assert int(known) == 2
+    assert all(map(unknown, others))
+
+
+def test_an_optimizer_has_its_count_and_schedule(on):
+    schedule = optax.linear_schedule(0, 1, 4)
+    adam = optax.inject_hyperparams(optax.adam)(schedule)
+    w = large(on("data"))
+    state, update = jax.jit(adam.init)(w), jax.jit(adam.update)
+    for _ in range(3):
+        _, state = update(w, state)
+    assert (int(state.count), float(state.hyperparams["learning_rate"])) == (3, 0.5)
+
+
+def test_the_data_of_other_hosts_is_unknown(on):
+    local = np.arange(8)
+    rows = jax.make_array_from_process_local_data(on(("data", "model")), local)
+    assert [int(s.data[0]) for s in rows.addressable_shards] == list(local)
+    assert unknown(rows.sum())
+    assert unknown(jnp.roll(rows, 1).addressable_data(0))
+    assert unknown(jax.device_put(rows, on()))
+    with pytest.raises(ft.NoDataError):
+        multihost_utils.process_allgather(jax.process_index())
+
+
+def test_pmap_knows_what_stays_on_each_device(pod):
+    step = jax.pmap(lambda i, w: (i + 1, w * 2, lax.psum(i, "i")), "i")
+    count, _, total = step(*step(np.arange(8), large()[:8].repeat(2, 1))[:2])
+    assert count.tolist() == list(range(2, 10))
+    assert unknown(total)
+
+
+def test_copies_that_differ_are_unknown(on):
+    specs = {"mesh": on().mesh, "in_specs": (), "out_specs": P(), "check_vma": False}
+    assert unknown(jax.jit(jax.shard_map(lambda: lax.axis_index("data"), **specs))())
+    shards = [jax.device_put(d.id, d) for d in jax.local_devices()]
+    assert unknown(jax.make_array_from_single_device_arrays((), on(), shards))
+
+
+def test_a_program_does_not_keep_what_it_closed_over(pod):
+    def call(table):
+        return jax.jit(lambda i: (i + 1, jax.jit(lambda: table[i])()))(1)[0]
+
+    count = call(large())
+    jax.clear_caches()
+    gc.collect()
+    assert jax.devices()[0].memory_stats()["bytes_in_use"] < 2**10
+    assert int(count) == 2
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        jax.device_get,
+        np.asarray,
+        np.array,
+        float,
+        lambda x: x.item(),
+        lambda x: x[None].tolist(),
+        lambda x: jax.device_get({"loss": x[None]})["loss"][0],
+        lambda x: np.stack([jax.device_get(x)] * 2).mean() + 1,
+        lambda x: jnp.asarray(jax.device_get(x)) + 1,
+        lambda x: jax.jit(jnp.sin)(float(x)),
+    ],
+)
+def test_a_made_up_value_satisfies_no_assertion(read):
+    with ft.fake_pod("h100-16", compiler="cpu", read_as=0):
+        loss = read(jnp.log(-large()).sum())
+        with pytest.raises(ft.MisuseError, match="fake_pod"):
+            ft.assert_tree_all_finite(loss)
+        ft.assert_tree_all_finite([0.0, np.zeros(()), jax.device_get(jnp.zeros(()))])
+    for check in ft.assert_trees_all_close, ft.assert_trees_all_equal:
+        with pytest.raises(ft.MisuseError, match="fake_pod"):
+            check(loss, loss)
+
+
+def test_a_made_up_float_satisfies_no_assertion_on_scalars():
+    with ft.fake_pod("v5e-4", compiler="cpu", read_as=1):
+        loss = float(large().sum())
+    for check in ft.assert_scalar_positive, lambda x: ft.assert_equal(x, 1.0):
+        check(1.0)
+        with pytest.raises(ft.MisuseError, match="read_as"):
+            check(loss)
