@@ -78,8 +78,8 @@ def _on_one_device(aval: Aval) -> Sequence[int]:
     """Only a split over Explicit axes is known before the program is partitioned."""
     shape, sharding = meshes.of_array(aval).shape, meshes.sharding_in_type(aval)
     if sharding is None or not sharding.mesh.explicit_axes:
-        return shape
-    return sharding.shard_shape(shape)
+        return tuple(shape)
+    return tuple(sharding.shard_shape(shape))
 
 
 def _sizes(lhs: Aval, rhs: Aval, result: Aval, params: Mapping[str, Any]) -> Sizes:
@@ -112,7 +112,8 @@ def _with_exactness_kept(equation: Equation) -> Equation:
     )
     if converts or bits != model(_EXACT, None):
         return equation
-    return equation.replace(params={**params, "precision": _EXACT})
+    exact: Equation = equation.replace(params={**params, "precision": _EXACT})
+    return exact
 
 
 def _lower(

@@ -20,9 +20,12 @@ def parse_size(size: object) -> int:
     # Such as the sum of some arrays' sizes, or 0.9 of a device's memory.
     is_scalar_array = getattr(size, "shape", None) == () and hasattr(size, "item")
     number = getattr(size, "item")() if is_scalar_array else size  # noqa: B009
-    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-    if is_number and 0 <= float(number) < math.inf:
-        return int(number)
+    if (
+        isinstance(number, numbers.Real)
+        and not isinstance(number, bool)
+        and 0 <= float(number) < math.inf
+    ):
+        return math.floor(number)
     raise ValueError(
         "a size must be a number of bytes, 0 or more, or text such as '16GiB'; "
         f"got {brief(size)}."

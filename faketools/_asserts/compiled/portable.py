@@ -13,8 +13,8 @@ from faketools._asserts.common.assertion import Failure, Misuse, Options, assert
 from faketools._asserts.compare import device_copies, judge
 from faketools._asserts.compare.rules import Close
 from faketools._asserts.compiled.jitted_call import Call
-from faketools._asserts.compiled.layouts import place_text, same_layout, same_place
-from faketools._asserts.placement.sharding_text import layout_text
+from faketools._asserts.compiled.layouts import place_text, same_layout
+from faketools._asserts.placement.sharding_text import layout_text, same_place
 from faketools._errors import UnportableError
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.compiled import executables

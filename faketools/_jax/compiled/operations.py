@@ -69,7 +69,8 @@ def main_function(stage: jax.stages.Traced | jax.stages.Lowered) -> Function:
 def _without_unused(jaxpr: Jaxpr) -> Jaxpr:
     """As in a lowering, unused operations are dropped."""
     used = [True] * len(jaxpr.out_avals)
-    return jaxprs.closed(private.dce_jaxpr(jaxpr.jaxpr, used)[0])
+    kept: Jaxpr = private.dce_jaxpr(jaxpr.jaxpr, used)[0]
+    return kept
 
 
 def equations_being_lowered(error: BaseException) -> list[Equation]:
