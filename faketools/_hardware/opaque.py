@@ -82,6 +82,8 @@ def for_the_cpu(module: Module, originals: list[Original]) -> Module:
                     _make_opaque(operation, originals)
             elif operation.name == "chlo.ragged_dot":
                 ragged.replace(operation)
+            elif operation.name == "chlo.scan":
+                _as_reduce_window(operation)
             elif operation.name == "func.func":
                 _drop_tiles(operation)
             elif "algorithm" in attributes and "dot" in operation.name:
@@ -159,6 +161,36 @@ def _as_custom_call(operation: Operation) -> Operation:
         before.replace_all_uses_with(after)
     operation.erase()
     return call
+
+
+def _as_reduce_window(scan: Operation) -> None:
+    """Gives `cumsum` and its like the form that they have on other platforms.
+
+    For a GPU they are lowered to a scan, on which the CPU's compiler can abort.
+    """
+    ir, hlo = private.ir, private.hlo
+    values, start = scan.operands
+    axis, shape = scan.attributes["dimension"].value, values.type.shape
+    scalar = ir.RankedTensorType.get([], values.type.element_type)
+    if start.type != scalar:
+        [start] = start.owner.operands  # What is broadcast.
+    window = [size if i == axis else 1 for i, size in enumerate(shape)]
+    padding = np.array([(size - 1, 0) for size in window], np.int64)
+    with ir.InsertionPoint(scan), scan.location:
+        reduction = hlo.ReduceWindowOp(
+            [values.type],
+            [values],
+            [start],
+            ir.DenseI64ArrayAttr.get(window),
+            padding=ir.DenseIntElementsAttr.get(padding),
+        )
+        body = reduction.regions[0].blocks.append(scalar, scalar)
+        combine = scan.regions[0].blocks[0].operations[0].operation.name
+        with ir.InsertionPoint(body):
+            combined = ir.Operation.create(combine, [scalar], list(body.arguments))
+            hlo.return_([combined.result])
+    scan.results[0].replace_all_uses_with(reduction.results[0])
+    scan.erase()
 
 
 def _make_opaque(call: Operation, originals: list[Original]) -> None:

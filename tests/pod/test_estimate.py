@@ -111,3 +111,12 @@ def test_weights_are_rounded_before_they_are_gathered():
     assert large(program) == [("bf16", (1024, 1024))]
     assert program.temporaries[0].op_name == "copy of w"
     assert program.time_bound.seconds == pytest.approx(2 * MIB * 7 / 8 / 450e9)
+
+
+@pytest.mark.parametrize("running", [jnp.cumsum, lax.cummax, lax.cumlogsumexp])
+def test_a_gpus_cumulative_operations_compile_and_stay_sharded(running):
+    def function(x):
+        return running(jnp.tanh(x), axis=1) * x + running(x[0], axis=0)
+
+    program = called(function, ((16, 1024), "f", "d"), name="h100-8")
+    assert program.compiled.output_shardings.spec[0] == "d"
