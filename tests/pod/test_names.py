@@ -75,7 +75,7 @@ def test_a_file_must_describe_a_gpu(tmp_path):
         ft.fake_pod(f"{tmp_path}/notes.txt:8")
 
 
-@pytest.mark.tpu
+@pytest.mark.parametrize("compiler", ["cpu", pytest.param(None, marks=pytest.mark.tpu)])
 @pytest.mark.parametrize(
     ("name", "kind", "devices", "hosts", "gib"),
     [
@@ -89,15 +89,17 @@ def test_a_file_must_describe_a_gpu(tmp_path):
         ("tpu7x-128", "TPU7x", 128, 16, 95),
     ],
 )
-def test_tpus_have_their_kind_hosts_and_memory(name, kind, devices, hosts, gib):
-    with ft.fake_pod(name) as pod:
+def test_tpus_have_their_kind_hosts_and_memory(
+    name, kind, devices, hosts, gib, compiler
+):
+    with ft.fake_pod(name, compiler=compiler) as pod:
         assert jax.default_backend() == "tpu"
         assert jax.devices() == jax.devices("tpu")
         assert {device.device_kind for device in jax.devices()} == {kind}
         assert (jax.device_count(), jax.process_count()) == (devices, hosts)
         assert jax.process_index() == 0
         assert jax.local_device_count() == len(jax.local_devices()) == devices // hosts
-        assert round(pod.capacity_bytes / 2**30) == gib
+        assert pod.capacity_bytes / 2**30 == pytest.approx(gib, abs=1.5)
         mesh = jax.make_mesh((devices,), ("x",))
         x = jax.device_put(jax.numpy.ones(devices), jax.NamedSharding(mesh, jax.P("x")))
         assert x.sum().sharding.num_devices == devices

@@ -12,14 +12,16 @@ schedule, what an accelerator's compiler does differently. It has no fitted cons
   does not wait to send it together with others.
 
 As on every backend, an elementwise result may overwrite an operand that is not used
-again, and a temporary may lie in a result that is written later.
+again, and a temporary may lie in a result that is written later. A CPU has no memory
+kinds, so what a program offloads to the host and fetches back still counts.
 """
 
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from faketools._jax.compiled.buffers import Buffer as Array, in_host_memory
 from faketools._programs import hlo
 from faketools._programs.hlo import Computation, Instruction, Module
 from faketools._programs.temporaries import origins
@@ -42,37 +44,44 @@ _UNFUSED = (
     *("scatter", "select-and-scatter", "rng-bit-generator", "send", "outfeed"),
 )
 # What takes operands that are fused into it, but must itself be stored.
-_COSTLY = ("dot", "reduce", "reduce-window", "dynamic-update-slice", "parameter")
-_DONATED = re.compile(r"\{(\d*)\}: \(")
+_COSTLY = ("dot", "reduce", "reduce-window", "dynamic-update-slice")
 # Only so many temporaries look for room in a result, which takes quadratic time.
 _GUESTS = 256
 
 
-def sizes(module: Module) -> dict[Buffer, int]:
+def sizes(
+    module: Module, arguments: Sequence[Array], results: Sequence[Array]
+) -> dict[Buffer, int]:
     """Returns the buffers that need memory beside the arguments and results."""
     found = _OnAnAccelerator(module)
+    returned = found.result if isinstance(found.result, list) else [found.result]
+    # Tokens come first, so both are paired from the end.
+    given = zip(found.arguments[::-1], arguments[::-1], strict=False)
+    made = list(zip(returned[::-1], results[::-1], strict=False))
     temporaries = sorted(found.temporaries(), key=lambda each: -each.array.bytes)
-    guests = set(_inside_results(found, temporaries[:_GUESTS]))
+    roomy = [value for value, array in made if array.bytes and not array.reused]
+    guests = set(_inside(roomy, temporaries[:_GUESTS]))
+    # What lives on the host passes through the device, while it is read or written.
+    for value, array in *given, *made:
+        if in_host_memory(array.sharding):
+            for each in buffers_of(value):
+                if each.is_argument:
+                    each.start = min(each.first_read, each.end)
+                temporaries.append(each)
     return {each: each.array.bytes for each in temporaries if each not in guests}
 
 
-def _inside_results(found: Lifetimes, temporaries: list[Buffer]) -> Iterator[Buffer]:
-    donated = _DONATED.findall(found.module.attributes.get("input_output_alias", ""))
-    taken = {int(index or 0) for index in donated}
-    results = found.result if isinstance(found.result, list) else [found.result]
+def _inside(results: list[Value], temporaries: list[Buffer]) -> Iterator[Buffer]:
     guests_of: dict[Buffer, list[Buffer]] = {
-        host: []
-        for index, result in enumerate(results)
-        for host in buffers_of(result)
-        if index not in taken and not host.is_argument
+        each: [] for each in buffers_of(results) if not each.is_argument
     }
-    hosts = sorted(guests_of, key=lambda each: each.array.bytes)
-    room = {host: host.array.bytes for host in hosts}
+    owners = sorted(guests_of, key=lambda each: each.array.bytes)
+    room = {owner: owner.array.bytes for owner in owners}
     for each in temporaries:
         size = each.array.bytes
-        for host in hosts:
-            if size <= room[host] and each.end < host.start:
-                others = guests_of[host]
+        for owner in owners:
+            if size <= room[owner] and each.end < owner.start:
+                others = guests_of[owner]
                 if all(o.end < each.start or each.end < o.start for o in others):
                     others.append(each)
                     yield each

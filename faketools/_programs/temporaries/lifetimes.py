@@ -8,6 +8,7 @@ of each loop, branch and call in its caller's place.
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class Buffer:
     end: float
     writes: list[Site]
     reads: set[str] = dataclasses.field(default_factory=set)
+    first_read: float = math.inf
     is_argument: bool = False
     copy_of: "Buffer | None" = None
     copies: list["Buffer"] = dataclasses.field(default_factory=list)
@@ -85,15 +87,23 @@ class Lifetimes:
     """The buffers of a module.
 
     Attributes:
+        arguments: What the module takes, in order.
         result: What the module returns.
     """
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self.now = 0
-        self._made: list[Buffer] = []
+        self._made: dict[Buffer, None] = {}
         self._kinds: dict[str, set[str]] = {}
-        self.result = self._run(module.computations[module.entry], None, "")
+        entry = module.computations[module.entry]
+        self.arguments = [
+            self.allocate(Site(entry, each, ()), each.shape)
+            for _, each in sorted(entry.parameters.items())
+        ]
+        for buffer in buffers_of(self.arguments):
+            buffer.is_argument = True
+        self.result = self._run(entry, self.arguments, "")
 
     def temporaries(self) -> list[Buffer]:
         results = set(buffers_of(self.result))
@@ -103,14 +113,12 @@ class Lifetimes:
             if not (each.part_of or each.is_argument or each in results)
         ]
 
-    def _run(
-        self, scope: Computation, arguments: list[Value] | None, caller: str
-    ) -> Value:
+    def _run(self, scope: Computation, arguments: list[Value], caller: str) -> Value:
         values: dict[str, Value] = {}
         for name, each in scope.items():
             self.now += 1
             operands = [values[operand] for operand in each.operands()]
-            if each.opcode == "parameter" and arguments is not None:
+            if each.opcode == "parameter":
                 values[name] = arguments[int(each.inside)]
             elif each.opcode == "get-tuple-element":
                 whole, index = operands[0], int(each.attributes["index"])
@@ -150,6 +158,7 @@ class Lifetimes:
             return first
         for buffer in buffers_of(operands):
             buffer.reads.add(operation)
+            buffer.first_read = min(buffer.first_read, self.now)
         self._hold(operands)
         result = self.compute(site, operands)
         if self.kinds(instruction) <= LAYOUT_ONLY and isinstance(result, tuple):
@@ -190,14 +199,12 @@ class Lifetimes:
                 return state[0 if opcode in ("copy-done", "recv-done") else 1]
             return state
         result = self.allocate(site, instruction.shape)
-        if opcode.endswith("-start") and isinstance(result, list):
-            if opcode != "all-reduce-start":
-                held = 1 if opcode == "copy-start" else 0
-                self._forget(result[held])
-                result[held] = operands
-        elif opcode == "parameter":
-            for buffer in buffers_of(result):
-                buffer.is_argument = True
+        holds_operands = opcode.endswith("-start") and opcode != "all-reduce-start"
+        if holds_operands and isinstance(result, list):
+            held = 1 if opcode == "copy-start" else 0
+            for buffer in buffers_of(result[held]):
+                del self._made[buffer]
+            result[held] = operands
         aliases = instruction.attributes.get("output_to_operand_aliasing", "")
         for index, operand in _IN_PLACE.findall(aliases):
             element = result
@@ -214,12 +221,8 @@ class Lifetimes:
             ]
         arrays = [] if _ON_THE_HOST in shape else hlo.arrays(shape)
         made = tuple(Buffer(each, self.now, self.now, [site]) for each in arrays)
-        self._made += made
+        self._made.update(dict.fromkeys(made))
         return made
-
-    def _forget(self, value: Value) -> None:
-        for buffer in buffers_of(value):
-            buffer.array = buffer.array._replace(shape=(0,))
 
 
 def _join(first: Value, second: Value) -> None:
