@@ -25,7 +25,7 @@ def parse_size(size: object) -> int:
         and not isinstance(number, bool)
         and 0 <= float(number) < math.inf
     ):
-        return math.floor(number)
+        return int(float(number))
     raise ValueError(
         "a size must be a number of bytes, 0 or more, or text such as '16GiB'; "
         f"got {brief(size)}."
