@@ -48,12 +48,14 @@ def _shard_args(
     canonicalize: bool = True,
 ) -> list[object]:
     """Returns bare buffers: they go to an executable or to a result handler."""
-    if jax.config.jax_transfer_guard_device_to_device not in (None, "allow"):
-        # Where real devices would move data, a copy lets the guard notice.
-        copy_semantics = [
-            _always_copy() if changes_devices(x, s) else copy
-            for x, s, copy in zip(args, shardings, copy_semantics, strict=True)
-        ]
+    # Where real devices would move data, a copy lets the transfer guard notice.
+    is_guarded = jax.config.jax_transfer_guard_device_to_device not in (None, "allow")
+    copy_semantics = [
+        _always_copy()
+        if changes_devices(x, s) and (is_guarded or not _keeps_a_shard(x, s))
+        else copy
+        for x, s, copy in zip(args, shardings, copy_semantics, strict=True)
+    ]
     # Keys and Refs come back here with the array inside them.
     shardings = [
         s if type(x).__name__ in ("Ref", "PRNGKeyArray") else buffer_sharding(s)
@@ -73,6 +75,19 @@ def changes_devices(value: object, target: Sharding) -> bool:
         and type(value) is not jax.Ref
         and value.sharding._internal_device_list != target._internal_device_list
     )
+
+
+def _keeps_a_shard(array: Any, target: Sharding) -> bool:
+    """Whether some device keeps its buffer, so that donating one array deletes both."""
+    source, shape = array.sharding, array.shape
+    if source.memory_kind != target.memory_kind or (
+        source.shard_shape(shape) != target.shard_shape(shape)
+    ):
+        return False
+    if source.is_fully_replicated:
+        return not source.device_set.isdisjoint(target.device_set)
+    wanted = target.devices_indices_map(shape)
+    return any(wanted.get(d) == i for d, i in source.devices_indices_map(shape).items())
 
 
 def shard_buffers(
@@ -150,8 +165,9 @@ def _carry_out(
     source, copy = move.x, move.copy_semantics
     stays = getattr(source, "sharding", None) == move.s
     if isinstance(source, jax.Array) and not stays:
-        # Other devices get their own memory, which outlives a donation of this one.
-        copy = _always_copy()
+        is_shared = copy.name == "REUSE_INPUT" and _keeps_a_shard(source, move.s)
+        if by_a_program or not is_shared:
+            copy = _always_copy()  # It outlives a donation of the source.
     before, unknown = mesh_array_in(source), unknown_about(source)
     if before is not None and not on_stand_ins(move.s):
         before.check_is_known()  # An array on a real device cannot carry the mark.

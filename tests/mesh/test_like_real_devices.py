@@ -257,6 +257,30 @@ def donation_goes_by_shards():
 
 
 @case
+def donation_reaches_an_array_that_shares_a_buffer():
+    def survives(source, move, spec):
+        target = put(*spec).sharding
+        step = jax.jit(jnp.sin, donate_argnums=0, in_shardings=target)
+        step(jax.device_put(source, target) if move else source).block_until_ready()
+        return not source.is_deleted()
+
+    row = NamedSharding(Mesh(jax.devices(), "d"), P())
+    sources = [
+        (lambda: jnp.ones((8, 8)), False),
+        (lambda: jnp.ones((8, 8)), True),
+        (lambda: put("a") + 1, True),
+        (lambda: jax.device_put(VALUE, row) + 1, True),
+    ]
+    first, second = jnp.ones(8), jnp.ones(8)
+    copies = put(value=first), put(value=second)
+    first.delete(), copies[1].delete()
+    return (
+        [survives(make(), move, s) for make, move in sources for s in ((), ("a",))],
+        [copies[0].is_deleted(), second.is_deleted()],
+    )
+
+
+@case
 def donated_host_array_that_returns_on_the_device():
     rows = put("a").sharding
     x = jax.device_put(VALUE, rows.with_memory_kind("pinned_host"))
