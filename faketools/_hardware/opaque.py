@@ -7,7 +7,7 @@ custom call with the same operands and results, whose handler does nothing.
 import functools
 import json
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -77,7 +77,7 @@ def for_the_cpu(module: Module, originals: list[Original]) -> Module:
                 operation = _as_custom_call(operation)
             if operation.name == "stablehlo.custom_call":
                 if not _BUILT_IN.fullmatch(
-                    operation.attributes["call_target_name"].value
+                    _attributes(operation)["call_target_name"].value
                 ):
                     _make_opaque(operation, originals)
             elif operation.name == "chlo.ragged_dot":
@@ -124,10 +124,15 @@ def _register_targets() -> None:
     jax.ffi.register_ffi_target_as_batch_partitionable(_BATCHED_TARGET)
 
 
+def _attributes(operation: Operation) -> Any:
+    """MLIR gives each attribute its own class, which its stubs do not say."""
+    return operation.attributes
+
+
 def _operations(module: Module) -> list[Operation]:
     found, advance = [], private.ir.WalkResult.ADVANCE
 
-    def note(operation: Operation) -> object:
+    def note(operation: Operation) -> Any:
         found.append(operation)
         return advance
 
@@ -136,7 +141,7 @@ def _operations(module: Module) -> list[Operation]:
 
 
 def _as_custom_call(operation: Operation) -> Operation:
-    ir, old = private.ir, operation.attributes
+    ir, old = private.ir, _attributes(operation)
     name = _NOT_ON_CPUS[operation.name]
     if "is_host_transfer" in old and old["is_host_transfer"].value:
         name = "host_callback"
@@ -170,10 +175,10 @@ def _as_reduce_window(scan: Operation) -> None:
     """
     ir, hlo = private.ir, private.hlo
     values, start = scan.operands
-    axis, shape = scan.attributes["dimension"].value, values.type.shape
+    axis, shape = _attributes(scan)["dimension"].value, values.type.shape
     scalar = ir.RankedTensorType.get([], values.type.element_type)
     if start.type != scalar:
-        [start] = start.owner.operands  # What is broadcast.
+        [start] = cast(Operation, start.owner).operands  # What is broadcast.
     window = [size if i == axis else 1 for i, size in enumerate(shape)]
     padding = np.array([(size - 1, 0) for size in window], np.int64)
     with ir.InsertionPoint(scan), scan.location:
@@ -194,7 +199,7 @@ def _as_reduce_window(scan: Operation) -> None:
 
 
 def _make_opaque(call: Operation, originals: list[Original]) -> None:
-    ir, attributes = private.ir, call.attributes
+    ir, attributes = private.ir, _attributes(call)
     number = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), len(originals))
     originals.append(_original(call))
     if "mhlo.backend_config" in attributes:
@@ -215,7 +220,7 @@ def _make_opaque(call: Operation, originals: list[Original]) -> None:
 
 
 def _original(call: Operation) -> Original:
-    attributes = call.attributes
+    attributes = _attributes(call)
     target = attributes["call_target_name"].value
     if target in _OPCODES:
         groups = np.array(attributes["backend_config"]["replica_groups"]).tolist()
@@ -248,6 +253,6 @@ def _drop_tiles(function: Operation) -> None:
             function.attributes[side] = ir.ArrayAttr.get(
                 [
                     ir.DictAttr.get({a.name: untiled(a.name, a.attr) for a in each})
-                    for each in function.attributes[side]
+                    for each in _attributes(function)[side]
                 ]
             )

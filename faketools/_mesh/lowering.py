@@ -241,13 +241,12 @@ def _no_warning_on_donation(donated: Sequence[bool]) -> Iterator[None]:
         yield
 
 
-def _shardy_on() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _shardy_on() -> Iterator[None]:
     """Without the partitioner, only Shardy's shardings can be read and propagated."""
-    if getattr(jax.config, "jax_use_shardy_partitioner", True):
-        return contextlib.nullcontext()
-    switch: contextlib.AbstractContextManager[object]
-    switch = private.use_shardy_partitioner(True)
-    return switch
+    is_on = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    with contextlib.nullcontext() if is_on else private.use_shardy_partitioner(True):
+        yield
 
 
 def _placeholders() -> Rules:

@@ -72,7 +72,6 @@ def changes_devices(value: object, target: Sharding) -> bool:
     return (
         on_stand_ins(target)
         and isinstance(value, jax.Array)
-        and type(value) is not jax.Ref
         and value.sharding._internal_device_list != target._internal_device_list
     )
 
@@ -165,8 +164,8 @@ def _carry_out(
     source, copy = move.x, move.copy_semantics
     stays = getattr(source, "sharding", None) == move.s
     if isinstance(source, jax.Array) and not stays:
-        is_shared = copy.name == "REUSE_INPUT" and _keeps_a_shard(source, move.s)
-        if by_a_program or not is_shared:
+        may_share = copy == private.ArrayCopySemantics.REUSE_INPUT
+        if by_a_program or not (may_share and _keeps_a_shard(source, move.s)):
             copy = _always_copy()  # It outlives a donation of the source.
     before, unknown = mesh_array_in(source), unknown_about(source)
     if before is not None and not on_stand_ins(move.s):

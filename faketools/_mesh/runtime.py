@@ -90,8 +90,8 @@ def _why_unknown_of_program(
         module = program._lowering.stablehlo()
         if aspect is not Aspect.COMPILED or lowering.program_of(module) is None:
             return None
-        count = module.operation.attributes["mhlo.num_partitions"].value
-        return partitioner.refusal(count)
+        count = module.operation.attributes["mhlo.num_partitions"]
+        return partitioner.refusal(private.ir.IntegerAttr(count).value)
     executable = getattr(program._executable, "xla_executable", None)
     if not isinstance(executable, executables.FoldedExecutable):
         return None

@@ -138,9 +138,10 @@ def _applied(
     """Returns the one equation of a function that has no results."""
     with meshes.no_mesh():
         [equation] = jax.make_jaxpr(function)(*_shapes(operands)).eqns
-    return beside.replace(
+    applied: Equation = beside.replace(
         primitive=equation.primitive, params=equation.params, invars=list(operands)
     )
+    return applied
 
 
 def _rewritten(jaxpr: Jaxpr, rewrite: _Rewrite, *, in_maps: bool) -> Jaxpr:
@@ -167,6 +168,9 @@ def _rewritten(jaxpr: Jaxpr, rewrite: _Rewrite, *, in_maps: bool) -> Jaxpr:
 
 def with_equations(jaxpr: Jaxpr, equations: Sequence[Equation]) -> Jaxpr:
     """Returns a new jaxpr, closed or open as `jaxpr` is."""
+    new: Jaxpr
     if isinstance(jaxpr, core.Jaxpr):
-        return jaxpr.replace(eqns=list(equations))
-    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=list(equations)))
+        new = jaxpr.replace(eqns=list(equations))
+    else:
+        new = jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=list(equations)))
+    return new
