@@ -194,6 +194,28 @@ def test_a_write_out_of_bounds_raises():
     fails(r"out of bounds at .*test_kernels.py:\d+ .*: to 4:12", at, 4, kernel)
 
 
+@pytest.mark.parametrize("simulated", [False, True])
+def test_a_write_through_a_view(simulated):
+    def kernel(x, out):
+        if simulated:
+            pltpu.sync_copy(x, out)
+        out[...] = x[...]
+        pltpu.store(out.at[8:16].bitcast(jnp.int32), jnp.zeros((8, 128), "i"))
+
+    wanted = np.where(np.arange(32)[:, None] // 8 == 1, 0, ROWS)
+    np.testing.assert_array_equal(pl.pallas_call(kernel, ROWS)(ROWS), wanted)
+
+
+def test_a_debug_check_raises_when_checks_are_on():
+    def kernel(start, x, out):
+        pl.debug_check(start[0] < 8, "the start is too late")
+        out[...] = x[:8]
+
+    np.testing.assert_array_equal(at(8, kernel), ROWS[:8])
+    with pl.enable_debug_checks():
+        fails("the start is too late", at, 8, kernel)
+
+
 def in_blocks(kernel, read, written, **options):
     return pl.pallas_call(
         kernel,

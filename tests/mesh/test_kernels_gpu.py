@@ -167,3 +167,24 @@ def test_a_mosaic_kernel(threads):
 
     call = plgpu.kernel(kernel, out_type=x, num_threads=threads, thread_name="thread")
     np.testing.assert_array_equal(call(x), 2 * x)
+
+
+@pytest.mark.parametrize("arrivals", [1, 2])
+def test_a_barrier_that_never_completes_raises(arrivals):
+    x = np.arange(128, dtype="f")
+
+    def kernel(x, out, barrier):
+        pl.when(lax.axis_index("thread") == 0)(lambda: plgpu.barrier_arrive(barrier))
+        plgpu.barrier_wait(barrier)
+        out[...] = x[...]
+
+    scratch = [plgpu.Barrier(num_arrivals=arrivals)]
+    call = plgpu.kernel(
+        kernel, out_type=x, scratch_types=scratch, num_threads=2, thread_name="thread"
+    )
+    if arrivals == 1:
+        np.testing.assert_array_equal(call(x), x)
+        return
+    line = kernel.__code__.co_firstlineno + 2
+    with pytest.raises(Exception, match=rf"never end.*test_kernels_gpu.py:{line} "):
+        call(x).block_until_ready()

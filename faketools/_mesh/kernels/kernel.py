@@ -17,6 +17,7 @@ _LOWER_PALLAS_CALL = Name("pallas.pallas_call:_pallas_call_lowering", "Gets a ke
 _MPMD_MAP_AS_PALLAS_CALL = Name(
     "pallas.mpmd:_mpmd_map_fallback_lowering", "Restates pl.kernel as a pallas_call"
 )
+_DEBUG_CHECKS_ON = Name("pallas.core:debug_checks_enabled", "For pl.debug_check")
 _WRITE_EFFECT = Name("state.types:WriteEffect", "Says which references are written")
 
 # These are what `pl.pallas_call` binds, and `pl.kernel` and `pl.core_map`.
@@ -68,6 +69,11 @@ class Kernel:
     @property
     def synchronises(self) -> bool:
         return self.uses(*_SYNCHRONISING)
+
+    @property
+    def has_debug_checks(self) -> bool:
+        is_on = _DEBUG_CHECKS_ON.value()
+        return is_on and any(e.primitive.name == "check" for e in self.equations)
 
     @property
     def asked_axes(self) -> set[Hashable]:

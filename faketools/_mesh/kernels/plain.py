@@ -19,9 +19,11 @@ from jax import lax
 from jax.interpreters import mlir
 from jax.typing import ArrayLike, DTypeLike
 
-from faketools._jax import jaxprs
+from faketools._jax import jaxprs, meshes
+from faketools._jax.hooks.lowering import on_rule
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
 from faketools._jax.lookup import Name
+from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
 from faketools._mesh.kernels.kernel import Kernel
 
@@ -36,8 +38,13 @@ _UNWRITTEN = Name("pallas.primitives:uninitialized_value", "Makes it implausible
 _READ_REF = Name("state.discharge:_index_array", "Checks the bounds of a read")
 _WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
 _DISCHARGE_RULES = Name("state.discharge:_discharge_rules", "Checks a masked load")
+_TRANSFORMED = Name("state.discharge:transform_array", "Reads through a view")
+_RUNTIME_ERRORS = Name("config:xla_runtime_errors", "Makes pl.debug_check raise")
 _INDEXER = Name("state.indexing:NDIndexer", "The indices into a reference")
 _SLICE = Name("state.indexing:Slice", "The type of pl.ds")
+
+# What `ref.reshape` and `ref.bitcast` make, and what each changes.
+_VIEWS = {"ReshapeTransform": "shape", "BitcastTransform": "dtype"}
 
 
 def lower(
@@ -63,11 +70,19 @@ def lower(
         ):
             stack.enter_context(wrapped(place, in_this_thread(wrapper)))
         for primitive in {equation.primitive for equation in kernel.equations}:
-            if rule := _TRITON_RULES.get(primitive.name):
+            if rule := _MENDED_RULES.get(primitive.name):
                 change = functools.partial(around, in_this_thread(rule))
                 table = _DISCHARGE_RULES.value
                 stack.enter_context(item_changed(table, primitive, change))
-        return mlir.lower_fun(run)(context, *operands)
+        if kernel.has_debug_checks:
+            check = in_this_thread(_debug_check)
+            stack.enter_context(on_rule(private.check_p, check, "cpu"))
+        # A memory space, as `with_memory_space_constraint` sets, means nothing here.
+        device = jax.memory.Space.Device
+        avals = [
+            meshes.of_array(a).update(memory_space=device) for a in context.avals_in
+        ]
+        return mlir.lower_fun(run)(context.replace(avals_in=avals), *operands)
 
 
 def in_this_thread(wrapper: Wrapper) -> Wrapper:
@@ -224,15 +239,36 @@ def _masked_load(
     return updates, value
 
 
-_TRITON_RULES: dict[str, Wrapper] = {
+def _masked_swap(original: Wrapper, *args: object, **params: Any) -> object:
+    """JAX's rule drops a write out of bounds, and does not undo a view."""
+    tree = params["args_tree"]
+    array, transforms, value, mask = tree.unflatten(args[-tree.num_leaves :])
+    if mask is not None:
+        if len(transforms) < 2:
+            return _with_arrays(original, *args, **params)
+        value = jnp.where(mask, value, _TRANSFORMED.value(array, transforms))
+    old, new = _WRITE_REF.value(array, transforms, value)
+    return (new, *[None] * (tree.num_leaves - 1)), old
+
+
+def _debug_check(rule: Wrapper, *args: object, debug: bool, **params: object) -> object:
+    """A CPU skips it, and makes an ordinary check only with this option."""
+    with _RUNTIME_ERRORS.value(True):
+        return rule(*args, debug=False, **params)
+
+
+_MENDED_RULES: dict[str, Wrapper] = {
     "atomic_rmw": _with_arrays,
     "masked_load": _masked_load,
-    "masked_swap": _with_arrays,
+    "masked_swap": _masked_swap,
 }
 
 
 def _write(
-    original: Wrapper, array: jax.Array, transforms: Sequence[Any], value: jax.Array
+    original: Callable[..., tuple[jax.Array, jax.Array]],
+    array: jax.Array,
+    transforms: Sequence[Any],
+    value: jax.Array,
 ) -> object:
     line = jaxprs.source_line()
     for indexer in transforms:
@@ -246,7 +282,26 @@ def _write(
                 low,
                 high,
             )
-    return original(array, transforms, value)
+    return swapped(original, array, transforms, value)
+
+
+def swapped(
+    swap: Callable[..., tuple[jax.Array, jax.Array]],
+    array: jax.Array,
+    transforms: Sequence[Any],
+    value: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the old value and the new array. JAX 0.10's `swap` knows only indexers."""
+    for i, view in enumerate(transforms):
+        if field := _VIEWS.get(type(view).__name__):
+            outer = _TRANSFORMED.value(array, transforms[:i])
+            inner = _TRANSFORMED.value(outer, [view])
+            old, inner = swapped(swap, inner, transforms[i + 1 :], value)
+            undo = dataclasses.replace(view, **{field: getattr(outer, field)})
+            return old, swap(array, transforms[:i], _TRANSFORMED.value(inner, [undo]))[
+                1
+            ]
+    return swap(array, transforms, value)
 
 
 def _write_text(line: str, dim: int, shape: Sequence[int], low: int, high: int) -> str:

@@ -109,6 +109,8 @@ def _lower(
 def _needs_simulator(kernel: Kernel, platform: str) -> bool:
     if kernel.params["mesh"] is not None:
         return True
+    if kernel.uses("semaphore_read") and not kernel.talks:  # The simulator lacks it.
+        return False
     return platform == "tpu" and (
         kernel.synchronises
         or kernel.writes_prefetched_scalars  # The plain one drops those after a step.

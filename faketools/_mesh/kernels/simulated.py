@@ -33,7 +33,7 @@ from faketools._jax.types import Aval, LoweringRuleContext
 from faketools._mesh.kernels import steps
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.plain import in_this_thread
-from faketools._mesh.kernels.waits import Waits
+from faketools._mesh.kernels.waits import Barriers, Waits
 
 _TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
 _TPU_OPTIONS = Name("jax.experimental.pallas.tpu:InterpretParams", "Its options")
@@ -47,6 +47,11 @@ _RESET_GPU_SIMULATOR = Name(
 )
 _RUN_CORE = Name(
     "pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores"
+)
+_SIMULATOR_FAILED = Name(
+    "pallas.mosaic.interpret.shared_memory:GenericSharedMemory.set_failed or "
+    "pallas.mosaic.interpret.shared_memory:SharedMemory.set_failed",
+    "Finds the first failure in a kernel",
 )
 _IO_CALLBACK = Name("callback:io_callback", "Notes the line of a simulator's step")
 _CALLBACK_LOG_OFF = Name("callback:logger.disabled", "Or each device logs one failure")
@@ -64,6 +69,8 @@ def lower(
     *operands: object,
 ) -> object:
     """Operands and results have a first dimension for the devices on `axes`, if any."""
+    if kernel.has_debug_checks:
+        raise NotImplementedError("JAX's simulators would skip its pl.debug_check")
     simulation = _Simulation(kernel, axes, context.module_context.backend)
     simulation.compile(context.avals_in)
     results = [_plain_type(aval) for aval in context.avals_out]
@@ -92,12 +99,12 @@ class _Simulation:
         self._kernel, self._axes, self._stand_ins = kernel, dict(axes), stand_ins
         self._on_tpu = hardware.chip.platform == "tpu"
         if self._on_tpu:
-            self._interpret, cores = _tpu_simulator(kernel, hardware.chip)
+            self._interpret, self._cores = _tpu_simulator(kernel, hardware.chip)
         else:
-            self._interpret, cores = _gpu_simulator(kernel), 1
+            self._interpret, self._cores = _gpu_simulator(kernel)
         count = math.prod(axes.values())
         # The client has a thread for each device, and each core may block one.
-        [self._client] = pooled_clients(count * cores, ("kernels", hardware.chip))
+        [self._client] = pooled_clients(count * self._cores, ("kernels", hardware.chip))
         devices = np.array(self._client.devices()[:count])
         mesh = jax.sharding.Mesh(
             devices.reshape([*axes.values()] or 1), (*axes,) or "_"
@@ -149,8 +156,11 @@ class _Simulation:
                 stack.enter_context(steps.copies_through_views())
             else:
                 stack.callback(_RESET_GPU_SIMULATOR.value)
+                barriers = Barriers(self._cores, lambda: self._thread.line)
+                stack.enter_context(barriers.watching())
             run_core = functools.partial(self._run_core, itertools.count())
             stack.enter_context(wrapped(_RUN_CORE, run_core))
+            stack.enter_context(wrapped(_SIMULATOR_FAILED, self._note_failure))
             stack.enter_context(patched(_CALLBACK_LOG_OFF, True))
             stack.enter_context(self._rounding())
             results = self._program(*jax.device_put(args, self._rows))
@@ -187,27 +197,30 @@ class _Simulation:
     def _emit_step(
         self, emit: Wrapper, step: Wrapper, *args: object, **options: object
     ) -> object:
-        """Makes a step of the simulator know its line, and keep its failure."""
+        """Makes a step of the simulator know its line."""
         line = jaxprs.source_line()
         if self._on_tpu:
             step = steps.mended(step)
 
         def call(*operands: object, **named: object) -> object:
             self._thread.line = line
-            try:
-                return step(*operands, **named)
-            except Exception as error:
-                first = error
-                while isinstance(first.__context__, Exception):
-                    first = first.__context__
-                self._failures.append(self._reason(first, line))
-                raise
+            return step(*operands, **named)
 
         # An order between programs is not needed, since only one runs at a time.
         return emit(call, *args, **{**options, "ordered": False})
 
-    def _reason(self, error: Exception, line: str) -> str:
-        return f"{str(error).rstrip(' .')} ({line})"
+    def _note_failure(
+        self,
+        original: Wrapper,
+        memory: object,
+        error: Exception,
+        *args: object,
+        **options: object,
+    ) -> object:
+        """XLA may pass on the failure of any device, and most only repeat the first."""
+        text, line = str(error).rstrip(" ."), getattr(self._thread, "line", "")
+        self._failures.append(text if line in text else f"at {line}: {text}")
+        return original(memory, error, *args, **options)
 
 
 def _on_the_host(value: object) -> object:
@@ -248,8 +261,10 @@ def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
     return functools.partial(run, interpret_params=options, **params), cores
 
 
-def _gpu_simulator(kernel: Kernel) -> Wrapper:
+def _gpu_simulator(kernel: Kernel) -> tuple[Wrapper, int]:
+    """Also returns how many threads run at once."""
+    mesh = kernel.params["mesh"]
+    threads = (mesh.num_threads or 1) * math.prod(mesh.cluster) if mesh else 1
     run = _GPU_SIMULATOR.value.interpret_pallas_call
-    return functools.partial(
-        run, interpret_params=_GPU_OPTIONS.value(), **kernel.params
-    )
+    options = _GPU_OPTIONS.value()
+    return functools.partial(run, interpret_params=options, **kernel.params), threads

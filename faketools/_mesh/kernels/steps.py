@@ -18,7 +18,7 @@ import numpy as np
 
 from faketools._jax.hooks.patch import Wrapper, wrapped
 from faketools._jax.lookup import Name
-from faketools._mesh.kernels.plain import unchecked_indices
+from faketools._mesh.kernels.plain import swapped, unchecked_indices
 
 _TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
 _INDEXER = Name("state.indexing:NDIndexer", "The indices into a reference")
@@ -93,7 +93,7 @@ def _written(args: Sequence[Any]) -> tuple[object, Sequence[object]]:
     if not view:
         return None, args
     _, whole = _TPU_SIMULATOR.value.get.__wrapped__(*args[:_PLACE], known)
-    old, whole = _WRITE_REF.value(jnp.asarray(whole), view, args[_PLACE + 1])
+    old, whole = swapped(_WRITE_REF.value, jnp.asarray(whole), view, args[_PLACE + 1])
     return old, (*args[:_PLACE], known, np.asarray(whole), *args[_PLACE + 2 :])
 
 

@@ -1,6 +1,7 @@
-"""Finds the waits that never end in the TPU's simulator, which would just hang."""
+"""Finds the waits that never end in a simulator, which would just hang."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ _SEMAPHORE_WAIT = Name(
 _TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
 _RUN_CORE = Name(
     "pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores"
+)
+_NEW_BARRIER = Name(
+    "pallas.mosaic_gpu.interpret.shared_memory:Barrier.__init__", "Finds deadlocks"
 )
 
 _POLL_SECONDS = 0.05
@@ -43,7 +47,7 @@ class _Wait(NamedTuple):
 
 
 class Waits:
-    """Watches one run of a kernel.
+    """Watches one run of a TPU's kernel.
 
     Args:
         name_of: Names a device, given its number.
@@ -151,3 +155,52 @@ class Waits:
                         f"{name} ends with a semaphore at {count}, which a TPU "
                         "refuses. Wait for each signal, and for both ends of a copy"
                     )
+
+
+class Barriers:
+    """Watches one run of a GPU's kernel, in which `threads` run at a time."""
+
+    def __init__(self, threads: int, line: Callable[[], str]) -> None:
+        self._threads, self._line = threads, line
+        self._lock = threading.Lock()
+        # The lines of the threads that have waited since the last arrival anywhere.
+        self._stuck: dict[int, str] = {}
+        self._finished = 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with wrapped(_NEW_BARRIER, self._new_barrier), wrapped(_RUN_CORE, self._run):
+            yield
+
+    def _run(self, original: Wrapper, *args: object) -> None:
+        try:
+            original(*args)
+        finally:
+            with self._lock:
+                self._finished = (self._finished + 1) % self._threads
+
+    def _new_barrier(
+        self, original: Wrapper, barrier: Any, *args: object, **options: object
+    ) -> None:
+        original(barrier, *args, **options)
+        condition = barrier.cv
+        condition.wait = functools.partial(self._wait, condition.wait)
+        condition.notify_all = functools.partial(self._notify, condition.notify_all)
+
+    def _notify(self, original: Callable[[], None]) -> None:
+        with self._lock:
+            self._stuck.clear()
+        original()
+
+    def _wait(self, original: Callable[[float], bool]) -> None:
+        """The barrier calls this again for as long as its phase is not complete."""
+        with self._lock:
+            self._stuck[threading.get_ident()] = self._line()
+            if len(self._stuck) + self._finished >= self._threads:
+                lines = ", ".join(sorted(set(self._stuck.values())))
+                raise RuntimeError(
+                    "a wait can never end, since every thread of the block has "
+                    f"finished or waits for a barrier, at {lines}. On a real GPU this "
+                    "would hang. A barrier needs all of its `num_arrivals`"
+                )
+        original(_POLL_SECONDS)
