@@ -24,9 +24,9 @@ from faketools._hardware.description import Chip
 from faketools._hardware.devices import hardware_of
 from faketools._jax import jaxprs, meshes
 from faketools._jax.compiled.types import Client
-from faketools._jax.hooks.devices import pooled_clients
+from faketools._jax.hooks.devices import host_client, pooled_clients
 from faketools._jax.hooks.lowering import on_rule
-from faketools._jax.hooks.patch import Wrapper, patched, wrapped
+from faketools._jax.hooks.patch import Wrapper, wrapped
 from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.types import Aval, LoweringRuleContext
@@ -54,7 +54,7 @@ _SIMULATOR_FAILED = Name(
     "Finds the first failure in a kernel",
 )
 _IO_CALLBACK = Name("callback:io_callback", "Notes the line of a simulator's step")
-_CALLBACK_LOG_OFF = Name("callback:logger.disabled", "Or each device logs one failure")
+_RUN_IO_CALLBACK = Name("callback:io_callback_impl", "Makes those steps cheaper")
 
 # A CPU device takes 32 programs at a time, and a core's program may wait for another's.
 _CORES_PER_CPU = 16
@@ -90,6 +90,17 @@ def _plain_type(aval: Aval, skip: int = 0) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape[skip:], array.dtype)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Step:
+    """One of a simulator's callbacks, and the line of the kernel that it stands for."""
+
+    function: Wrapper
+    line: str
+
+    def __call__(self, *args: object, **options: object) -> object:
+        return self.function(*args, **options)
+
+
 class _Simulation:
     def __init__(
         self, kernel: Kernel, axes: Mapping[Hashable, int], stand_ins: Client
@@ -110,6 +121,7 @@ class _Simulation:
             devices.reshape([*axes.values()] or 1), (*axes,) or "_"
         )
         self._rows = jax.NamedSharding(mesh, jax.P(tuple(axes)) if axes else jax.P())
+        self._host = host_client().devices()[0]
         self._thread = threading.local()
         self._failures: list[str] = []
 
@@ -161,7 +173,7 @@ class _Simulation:
             run_core = functools.partial(self._run_core, itertools.count())
             stack.enter_context(wrapped(_RUN_CORE, run_core))
             stack.enter_context(wrapped(_SIMULATOR_FAILED, self._note_failure))
-            stack.enter_context(patched(_CALLBACK_LOG_OFF, True))
+            stack.enter_context(wrapped(_RUN_IO_CALLBACK, self._run_step))
             stack.enter_context(self._rounding())
             results = self._program(*jax.device_put(args, self._rows))
             jax.effects_barrier()  # A kernel may have no results.
@@ -172,7 +184,7 @@ class _Simulation:
         devices = self._client.devices()
         device = devices[next(turns) // _CORES_PER_CPU % len(devices)]
         with jax.default_device(device):
-            original(*jax.tree.map(_on_the_host, args))
+            original(*map(_on_the_host, args))
 
     @contextlib.contextmanager
     def _rounding(self) -> Iterator[None]:
@@ -197,17 +209,21 @@ class _Simulation:
     def _emit_step(
         self, emit: Wrapper, step: Wrapper, *args: object, **options: object
     ) -> object:
-        """Makes a step of the simulator know its line."""
-        line = jaxprs.source_line()
-        if self._on_tpu:
-            step = steps.mended(step)
-
-        def call(*operands: object, **named: object) -> object:
-            self._thread.line = line
-            return step(*operands, **named)
-
+        known = _Step(
+            steps.mended(step) if self._on_tpu else step, jaxprs.source_line()
+        )
         # An order between programs is not needed, since only one runs at a time.
-        return emit(call, *args, **{**options, "ordered": False})
+        return emit(known, *args, **{**options, "ordered": False})
+
+    def _run_step(
+        self, original: Wrapper, *args: object, callback: Any, **options: object
+    ) -> object:
+        """JAX would put each operand on a device, and log each device's failure."""
+        if not isinstance(step := callback.callback_func, _Step):
+            return original(*args, callback=callback, **options)
+        self._thread.line = step.line
+        with jax.default_device(self._host):
+            return list(map(np.asarray, callback(*map(np.array, args))))
 
     def _note_failure(
         self,

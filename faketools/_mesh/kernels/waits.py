@@ -1,5 +1,6 @@
 """Finds the waits that never end in a simulator, which would just hang."""
 
+import collections
 import contextlib
 import functools
 import threading
@@ -23,6 +24,7 @@ _NEW_BARRIER = Name(
 
 _POLL_SECONDS = 0.05
 _MOST_LISTED = 8
+_WARPS = 4  # In what Mosaic GPU calls a thread.
 
 
 class _Wait(NamedTuple):
@@ -161,23 +163,34 @@ class Barriers:
     """Watches one run of a GPU's kernel, in which `threads` run at a time."""
 
     def __init__(self, threads: int, line: Callable[[], str]) -> None:
-        self._threads, self._line = threads, line
+        self._warps, self._line = threads * _WARPS, line
         self._lock = threading.Lock()
-        # The lines of the threads that have waited since the last arrival anywhere.
-        self._stuck: dict[int, str] = {}
-        self._finished = 0
+        # The line and the warps of each thread that waits, since the last arrival.
+        self._stuck: dict[int, tuple[str, int]] = {}
+        self._finished = collections.Counter[int]()
+        self._outermost: object = None
+        self._own = threading.local()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with wrapped(_NEW_BARRIER, self._new_barrier), wrapped(_RUN_CORE, self._run):
             yield
 
-    def _run(self, original: Wrapper, *args: object) -> None:
+    def _run(
+        self, original: Wrapper, body: object, shared: object, *args: object
+    ) -> None:
+        """Runs one thread, or one of its warps. Those that start together share."""
+        with self._lock:
+            self._outermost = self._outermost or body
+        is_warp = body is not self._outermost
+        self._own.warps = 1 if is_warp else _WARPS
         try:
-            original(*args)
+            original(body, shared, *args)
         finally:
             with self._lock:
-                self._finished = (self._finished + 1) % self._threads
+                self._finished[id(shared)] += self._own.warps
+                if self._finished[id(shared)] == (_WARPS if is_warp else self._warps):
+                    del self._finished[id(shared)]
 
     def _new_barrier(
         self, original: Wrapper, barrier: Any, *args: object, **options: object
@@ -195,9 +208,11 @@ class Barriers:
     def _wait(self, original: Callable[[float], bool]) -> None:
         """The barrier calls this again for as long as its phase is not complete."""
         with self._lock:
-            self._stuck[threading.get_ident()] = self._line()
-            if len(self._stuck) + self._finished >= self._threads:
-                lines = ", ".join(sorted(set(self._stuck.values())))
+            own = getattr(self._own, "warps", _WARPS)
+            self._stuck[threading.get_ident()] = self._line(), own
+            waiting = sum(warps for _, warps in self._stuck.values())
+            if waiting + self._finished.total() >= self._warps:
+                lines = ", ".join(sorted({line for line, _ in self._stuck.values()}))
                 raise RuntimeError(
                     "a wait can never end, since every thread of the block has "
                     f"finished or waits for a barrier, at {lines}. On a real GPU this "
