@@ -177,9 +177,12 @@ def at(start, kernel, out=TILE):
     return call(np.array([start], "i"), ROWS)
 
 
-@pytest.mark.parametrize(("start", "valid"), [(24, 8), (28, 4), (99, 0), (-8, 0)])
-def test_a_read_out_of_bounds_gives_nan(start, valid):
+@pytest.mark.parametrize(("start", "valid"), [(24, 8), (28, 4), (99, 0), (-16, 0)])
+@pytest.mark.parametrize("simulated", [False, True])
+def test_a_read_out_of_bounds_gives_nan(start, valid, simulated):
     def kernel(start, x, out):
+        if simulated:
+            pltpu.sync_copy(x.at[:8], out)
         out[...] = x[pl.ds(start[0], 8)]
 
     found = np.asarray(at(start, kernel))
@@ -200,7 +203,8 @@ def test_a_write_through_a_view(simulated):
         if simulated:
             pltpu.sync_copy(x, out)
         out[...] = x[...]
-        pltpu.store(out.at[8:16].bitcast(jnp.int32), jnp.zeros((8, 128), "i"))
+        rows = pl.ds(x[0, 8].astype("i"), 8)
+        pltpu.store(out.bitcast(jnp.int32).at[rows], jnp.zeros((8, 128), "i"))
 
     wanted = np.where(np.arange(32)[:, None] // 8 == 1, 0, ROWS)
     np.testing.assert_array_equal(pl.pallas_call(kernel, ROWS)(ROWS), wanted)
@@ -256,6 +260,24 @@ def test_a_kernel_copies_between_devices(shape, names, axis):
     )
     wanted = np.roll(ROWS.reshape(*shape, 8, 128), 3, axis).reshape(ROWS.shape)
     np.testing.assert_array_equal(twice(ROWS), wanted)
+
+
+def test_a_copy_to_a_device_that_does_not_exist_raises():
+    shift = copy_by_dma((8, 128), lambda: (lax.axis_index("x") - 1,))
+    fails("device_id is -1, but the mesh has 4 devices", on_each(shift), ROWS)
+
+
+def test_a_simulated_kernel_counts_as_one_compilation():
+    with ft.assert_max_compiles(1):
+        copy_by_dma((32, 128), None)(ROWS).block_until_ready()
+
+
+def test_a_device_that_waits_for_itself_is_named():
+    def kernel(x, out, semaphore):
+        pl.when(x[0, 0] == 2048)(lambda: pl.semaphore_wait(semaphore))
+
+    call = pl.pallas_call(kernel, TILE, scratch_shapes=[pltpu.SemaphoreType.REGULAR])
+    fails(r"device 2 \(x=1, y=0\) waits", on_each(call, (2, 2), ("x", "y")), ROWS)
 
 
 def test_a_kernel_knows_its_device():

@@ -111,7 +111,18 @@ def watching() -> Iterator[Watch]:
             _watches.remove(watch)
 
 
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For what a fake compiles in this thread, and real devices would not."""
+    before, _thread.is_counted = _thread.is_counted, False
+    try:
+        yield
+    finally:
+        _thread.is_counted = before
+
+
 class _Thread(threading.local):
+    is_counted = True
     hit_the_disk = False
     heard_the_probe = False
 
@@ -128,7 +139,7 @@ def _on_event(event: str, **_: object) -> None:
 
 
 def _on_duration(event: str, duration_secs: float, **details: object) -> None:
-    if event != private.BACKEND_COMPILE_EVENT:
+    if event != private.BACKEND_COMPILE_EVENT or not _thread.is_counted:
         return
     compilation = Compilation(_without_jit(str(details.get("fun_name", "?"))))
     compilation.from_disk, _thread.hit_the_disk = _thread.hit_the_disk, False

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ _VIEWS = {"ReshapeTransform": "shape", "BitcastTransform": "dtype"}
 def lower(
     kernel: Kernel, platform: str, context: LoweringRuleContext, *operands: object
 ) -> object:
-    grid: list[ArrayLike] = []
+    grid: list[int | jax.Array] = []
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
         sizes = iter(args)  # Those that are not static come first.
@@ -99,7 +99,7 @@ def in_this_thread(wrapper: Wrapper) -> Wrapper:
 
 def _garbage(dtype: DTypeLike) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.integer):
-        limits = jnp.iinfo(dtype)
+        limits = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
         return jnp.array(limits.min or limits.max, dtype)
     return jnp.array(np.nan, dtype)
 
@@ -130,7 +130,7 @@ class _Start(tuple[jax.Array, ...]):
 def _block_start(
     kernel: Kernel,
     platform: str,
-    grid: Sequence[jax.Array],
+    grid: Sequence[int | jax.Array],
     original: Callable[..., Sequence[jax.Array]],
     block: Any,
     step: Sequence[jax.Array],
@@ -166,7 +166,7 @@ def _block_start(
 
 
 def _step_before(
-    step: Sequence[jax.Array], grid: Sequence[jax.Array]
+    step: Sequence[jax.Array], grid: Sequence[int | jax.Array]
 ) -> tuple[list[jax.Array], jax.Array]:
     """Also says whether there is none."""
     previous, borrows = list[jax.Array](), jnp.array(True)
@@ -219,7 +219,7 @@ def _with_arrays(original: Callable[..., Any], *args: object, **params: object) 
     return original(*(np.int32(x) if _is_int(x) else x for x in args), **params)
 
 
-def _is_int(value: object) -> bool:
+def _is_int(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and jax.typeof(value).dtype == np.int32
 
 
@@ -291,7 +291,7 @@ def swapped(
     transforms: Sequence[Any],
     value: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the old value and the new array. JAX 0.10's `swap` knows only indexers."""
+    """Returns the old value and the new array. JAX 0.10 knows only indexers."""
     for i, view in enumerate(transforms):
         if field := _VIEWS.get(type(view).__name__):
             outer = _TRANSFORMED.value(array, transforms[:i])

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import math
 import sys
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, cast
 
 import jax
 from jax import lax
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
 
 from faketools._hardware import gpu_libraries
 from faketools._hardware.description import Hardware
@@ -18,38 +18,35 @@ from faketools._jax.extend import core, source_info_util
 from faketools._jax.hooks.lowering import Rules
 from faketools._jax.lookup import Name
 from faketools._jax.names import private
-from faketools._jax.types import Aval, Equation, LoweringRuleContext
+from faketools._jax.types import Equation, LoweringRuleContext
 from faketools._mesh.kernels import cudnn, plain, simulated
 from faketools._mesh.kernels.kernel import PRIMITIVES, Kernel
+from faketools._replicas.core.grid import Grid
 from faketools._replicas.stacked.rewrites import REWRITES
 
 _PALLAS_CALL_P = Name("pallas.pallas_call:pallas_call_p", "To interpret kernels")
 _MPMD_MAP_P = Name("pallas.mpmd:mpmd_map_p", "The same for pl.kernel and pl.core_map")
 
-_Axes = tuple[tuple[Hashable, int], ...]
-
-# A kernel for all the devices on some axes. Each array has a row for each of them.
-_together_p = core.Primitive("kernel_on_all_devices")
-_together_p.multiple_results = True
-_together_p.def_abstract_eval(lambda *_, results, **__: results)
+# A kernel for a simulator, with its place in a map. See `simulated.lower`.
+_in_a_map_p = core.Primitive("simulated_kernel")
+_in_a_map_p.multiple_results = True
+_in_a_map_p.def_abstract_eval(lambda *_, results, **__: results)
 
 
-def _placeholder(
-    context: LoweringRuleContext, *operands: object, **_: object
-) -> object:
+def _placeholder(context: LoweringRuleContext, *operands: object, **_: object) -> Any:
     """lockstep and fake_pmap stack replicas before the accelerator's lowering, too."""
     to_type = functools.partial(private.aval_to_ir_type, context.module_context)
     types = [to_type(aval) for aval in context.avals_out]
-    name = _together_p.name
+    name = _in_a_map_p.name
     return private.custom_call(name, result_types=types, operands=operands).results
 
 
-mlir.register_lowering(_together_p, _placeholder)
+mlir.register_lowering(_in_a_map_p, _placeholder)
 
 
 def lowering_rules(platform: str) -> Rules:
     """Returns the CPU's rules for the kernels of `platform`."""
-    rules: Rules = ((_together_p, _lower_together),)
+    rules: Rules = ((_in_a_map_p, _lower_in_a_map),)
     if "jax.experimental.pallas" in sys.modules:  # It is slow to import.
         lower = functools.partial(_lower, platform)
         rules += (_PALLAS_CALL_P.value, lower), (_MPMD_MAP_P.value, lower)
@@ -63,7 +60,8 @@ def running_on(hardware: Hardware) -> Iterator[None]:
     """Sets up what the kernels of `hardware` need besides `lowering_rules`."""
     with contextlib.ExitStack() as stack:
         if hardware.chip.platform != "cpu":
-            stack.enter_context(REWRITES.on(_with_other_devices))
+            rewrite = functools.partial(_for_a_map, hardware.lowering_platform)
+            stack.enter_context(REWRITES.on(rewrite))
         if hardware.chip.platform == "gpu":
             stack.enter_context(gpu_libraries.as_if_installed())
             stack.enter_context(cudnn.compiled_when_eager())
@@ -76,10 +74,6 @@ def _saying_why_not(kernel: Kernel) -> Iterator[None]:
     try:
         if kernel.uses("prng_random_bits"):  # The simulator would give zeros.
             raise NotImplementedError("only a TPU knows the bits of its own generator")
-        if len(getattr(kernel.params["mesh"], "shape", ())) > 1 and hasattr(
-            kernel.params["mesh"], "subcore_axis_name"
-        ):
-            raise NotImplementedError("JAX has no interpreter for a SparseCore")
         yield
     except Exception as error:
         raise NotImplementedError(
@@ -102,7 +96,9 @@ def _lower(
                 "it copies to devices that are not running with it"
             )
         if _needs_simulator(kernel, platform):
-            return simulated.lower(kernel, {}, context, *operands)
+            return simulated.lower(
+                kernel, Grid(AbstractMesh((), ())), (), context, *operands
+            )
         return plain.lower(kernel, platform, context, *operands)
 
 
@@ -118,51 +114,53 @@ def _needs_simulator(kernel: Kernel, platform: str) -> bool:
     )
 
 
-def _lower_together(
+def _lower_in_a_map(
     context: LoweringRuleContext,
     *operands: object,
     kernel: Kernel,
-    axes: _Axes,
+    grid: Grid,
+    together: Sequence[Hashable],
     results: object,
 ) -> object:
     with _saying_why_not(kernel):
-        return simulated.lower(kernel, dict(axes), context, *operands)
+        return simulated.lower(kernel, grid, together, context, *operands)
 
 
-def _with_other_devices(equation: Equation) -> Equation:
-    """Restates a kernel that knows of other devices with collectives, which we fold."""
+def _for_a_map(platform: str, equation: Equation) -> Equation:
+    """Restates a simulated kernel in terms of collectives, which can be folded."""
     if equation.primitive.name not in PRIMITIVES:
         return equation
-    operands = [atom.aval for atom in equation.invars]
-    kernel = Kernel.of(equation.params, operands)
+    kernel = Kernel.of(equation.params, [atom.aval for atom in equation.invars])
     with equation.ctx.manager:
-        mesh = jax.sharding.get_abstract_mesh()
-    names = tuple(a for a in mesh.manual_axes if kernel.talks or a in kernel.asked_axes)
-    if not names:
+        grid = Grid(jax.sharding.get_abstract_mesh())
+    together = tuple(a for a in grid.sizes if kernel.talks or a in kernel.asked_axes)
+    others = tuple(a for a in grid.sizes if a not in together)
+    is_simulated = not kernel.interpret and _needs_simulator(kernel, platform)
+    if not (together or (others and is_simulated)):
         # JAX hides a kernel's effects, but each device must print for itself.
-        printing = [
-            e for e in kernel.body.effects if isinstance(e, private.DebugEffect)
-        ]
-        return equation.replace(effects={*equation.effects, *printing})
-    axes = tuple((name, mesh.shape[name]) for name in names)
-    count = math.prod(size for _, size in axes)
+        prints = [e for e in kernel.body.effects if isinstance(e, private.DebugEffect)]
+        return cast(Equation, equation.replace(effects={*equation.effects, *prints}))
+    rows = (grid.size_along(together),) if together else ()
+    own = (meshes.of_array(v.aval) for v in equation.outvars)
+    avals = tuple(jax.core.ShapedArray((*rows, *a.shape), a.dtype) for a in own)
 
-    def with_rows(aval: Aval) -> Aval:
-        own = meshes.of_array(aval)
-        return jax.core.ShapedArray((count, *own.shape), own.dtype)
-
-    def together(*args: jax.Array) -> list[jax.Array]:
-        results = _together_p.bind(
-            *(lax.all_gather(x, names) for x in args),
-            kernel=kernel,
-            axes=axes,
-            results=tuple(with_rows(v.aval) for v in equation.outvars),
-        )
-        row = lax.axis_index(names)
+    def call(*args: jax.Array) -> list[jax.Array]:
+        with source_info_util.user_context(equation.source_info.traceback):
+            results: list[jax.Array] = _in_a_map_p.bind(
+                lax.axis_index(others) if others else 0,
+                *(lax.all_gather(x, together) if together else x for x in args),
+                kernel=kernel,
+                grid=grid,
+                together=together,
+                results=avals,
+            )
+        if not together:
+            return results
+        row = lax.axis_index(together)
         return [lax.dynamic_index_in_dim(x, row, keepdims=False) for x in results]
 
-    with meshes.manual_region(mesh):
-        return _as_a_call(equation, together)
+    with grid.inside():
+        return _as_a_call(equation, call)
 
 
 def _without_cudnn(equation: Equation) -> Equation:
@@ -176,6 +174,7 @@ def _without_cudnn(equation: Equation) -> Equation:
 def _as_a_call(equation: Equation, function: cudnn.Function) -> Equation:
     arrays = [meshes.of_array(atom.aval) for atom in equation.invars]
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]
-    with source_info_util.user_context(equation.source_info.traceback):
-        (call,) = jax.make_jaxpr(jax.jit(function))(*shapes).eqns
-    return equation.replace(primitive=call.primitive, params=call.params)
+    (call,) = jax.make_jaxpr(jax.jit(function))(*shapes).eqns
+    return cast(
+        Equation, equation.replace(primitive=call.primitive, params=call.params)
+    )

@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from jax.interpreters import mlir
 from faketools._hardware.description import Chip
 from faketools._hardware.devices import hardware_of
 from faketools._jax import jaxprs, meshes
+from faketools._jax.compiled.compile_events import uncounted
 from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.devices import host_client, pooled_clients
 from faketools._jax.hooks.lowering import on_rule
@@ -34,6 +35,7 @@ from faketools._mesh.kernels import steps
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.plain import in_this_thread
 from faketools._mesh.kernels.waits import Barriers, Waits
+from faketools._replicas.core.grid import Grid
 
 _TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
 _TPU_OPTIONS = Name("jax.experimental.pallas.tpu:InterpretParams", "Its options")
@@ -64,15 +66,20 @@ _one_at_a_time = threading.Lock()
 
 def lower(
     kernel: Kernel,
-    axes: Mapping[Hashable, int],
+    grid: Grid,
+    together: Sequence[Hashable],
     context: LoweringRuleContext,
     *operands: object,
 ) -> object:
-    """Operands and results have a first dimension for the devices on `axes`, if any."""
+    """Runs `kernel` for those of `grid`'s devices that differ only along `together`.
+
+    If there are such axes, operands and results have a row for each device. If `grid`
+    has any, an extra first operand is the position on its other axes.
+    """
     if kernel.has_debug_checks:
         raise NotImplementedError("JAX's simulators would skip its pl.debug_check")
-    simulation = _Simulation(kernel, axes, context.module_context.backend)
-    simulation.compile(context.avals_in)
+    simulation = _Simulation(kernel, grid, together, context.module_context.backend)
+    simulation.compile(context.avals_in[bool(grid.sizes) :])
     results = [_plain_type(aval) for aval in context.avals_out]
     call = functools.partial(jax.pure_callback, simulation.run, results)
     with meshes.no_mesh():
@@ -103,11 +110,16 @@ class _Step:
 
 class _Simulation:
     def __init__(
-        self, kernel: Kernel, axes: Mapping[Hashable, int], stand_ins: Client
+        self,
+        kernel: Kernel,
+        grid: Grid,
+        together: Sequence[Hashable],
+        stand_ins: Client,
     ) -> None:
         hardware = hardware_of(stand_ins)
         assert hardware is not None
-        self._kernel, self._axes, self._stand_ins = kernel, dict(axes), stand_ins
+        self._kernel, self._grid, self._stand_ins = kernel, grid, stand_ins
+        self._axes = axes = {name: grid.sizes[name] for name in together}
         self._on_tpu = hardware.chip.platform == "tpu"
         if self._on_tpu:
             self._interpret, self._cores = _tpu_simulator(kernel, hardware.chip)
@@ -146,7 +158,7 @@ class _Simulation:
                 on_a_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
             )
         placed = jax.jit(program, in_shardings=self._rows, out_shardings=self._rows)
-        with meshes.no_mesh(), self._rounding():
+        with meshes.no_mesh(), uncounted(), self._rounding():
             self._program = placed.lower(*map(_plain_type, avals)).compile()
 
     def run(self, *args: jax.Array) -> list[np.ndarray[Any, Any]]:
@@ -158,17 +170,21 @@ class _Simulation:
                 reason = self._failures[0] if self._failures else error
                 raise RuntimeError(f"In {self._kernel}, {reason}.") from None
 
-    def _run(self, args: Sequence[object]) -> list[np.ndarray[Any, Any]]:
+    def _run(self, args: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
         self._failures.clear()
+        row, args = (args[0], args[1:]) if self._grid.sizes else (0, args)
+        name_of = functools.partial(self._name_of, int(row))
         with contextlib.ExitStack() as stack:
             if self._on_tpu:
                 stack.callback(_TPU_SIMULATOR.value.reset_tpu_interpret_mode_state)
-                waits = Waits(self._name_of, lambda: self._thread.line)
+                waits = Waits(name_of, lambda: self._thread.line)
                 stack.enter_context(waits.watching())
                 stack.enter_context(steps.copies_through_views())
             else:
                 stack.callback(_RESET_GPU_SIMULATOR.value)
-                barriers = Barriers(self._cores, lambda: self._thread.line)
+                barriers = Barriers(
+                    self._rows.mesh.size, self._cores, lambda: self._thread.line
+                )
                 stack.enter_context(barriers.watching())
             run_core = functools.partial(self._run_core, itertools.count())
             stack.enter_context(wrapped(_RUN_CORE, run_core))
@@ -183,7 +199,7 @@ class _Simulation:
         """Or a core's thread would compile for the stand-ins, which are busy."""
         devices = self._client.devices()
         device = devices[next(turns) // _CORES_PER_CPU % len(devices)]
-        with jax.default_device(device):
+        with jax.default_device(device), uncounted():
             original(*map(_on_the_host, args))
 
     @contextlib.contextmanager
@@ -201,10 +217,12 @@ class _Simulation:
         with on_rule(lax.dot_general_p, lower, "cpu"):
             yield
 
-    def _name_of(self, device: int) -> str:
-        position = np.unravel_index(device, [*self._axes.values()] or [1])
-        text = ", ".join(f"{a}={i}" for a, i in zip(self._axes, position, strict=False))
-        return f"device {device} ({text})" if text else "the device"
+    def _name_of(self, row: int, device: int) -> str:
+        if not self._grid.sizes:
+            return "the device"
+        number = self._grid.rows(list(self._axes))[row, device]
+        position = self._grid.position(number).items()
+        return f"device {number} ({', '.join(f'{a}={i}' for a, i in position)})"
 
     def _emit_step(
         self, emit: Wrapper, step: Wrapper, *args: object, **options: object
@@ -218,11 +236,13 @@ class _Simulation:
     def _run_step(
         self, original: Wrapper, *args: object, callback: Any, **options: object
     ) -> object:
-        """JAX would put each operand on a device, and log each device's failure."""
         if not isinstance(step := callback.callback_func, _Step):
             return original(*args, callback=callback, **options)
         self._thread.line = step.line
-        with jax.default_device(self._host):
+        with jax.default_device(self._host), uncounted():
+            if not self._on_tpu:  # That simulator needs JAX's arrays.
+                return original(*args, callback=callback, **options)
+            # JAX would put each operand on a device, which takes most of the time.
             return list(map(np.asarray, callback(*map(np.array, args))))
 
     def _note_failure(
@@ -253,20 +273,17 @@ def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
     ):
         raise NotImplementedError("the TPU's simulator ignores the padding of a block")
     if params["mesh"] is not None:
+        if type(params["mesh"]).__name__ != "TensorCoreMesh":
+            raise NotImplementedError("JAX has no interpreter for a SparseCore")
         cores = math.prod(params["mesh"].shape.values())
     elif semantics := getattr(params["compiler_params"], "dimension_semantics", None):
         # The simulator shuffles parallel dimensions, which one core takes in order.
-        first, size = (
-            getattr(semantics[0], "value", semantics[0]),
-            kernel.mapping.grid[0],
-        )
-        if first == "parallel" and isinstance(size, int) and size > 1:
+        first, size = str(semantics[0]).lower(), kernel.mapping.grid[0]
+        if first.endswith("parallel") and isinstance(size, int) and size > 1:
             cores = chip.cores
-        kept = (
-            ("parallel", *["arbitrary"] * (len(semantics) - 1)) if cores > 1 else None
-        )
+        split = "parallel", *["arbitrary"] * (len(semantics) - 1)
         params["compiler_params"] = dataclasses.replace(
-            params["compiler_params"], dimension_semantics=kept
+            params["compiler_params"], dimension_semantics=split if cores > 1 else None
         )
     options = kernel.interpret
     if not isinstance(options, _TPU_OPTIONS.value):

@@ -5,14 +5,14 @@ space, a buffer, and the transforms that select a part of it.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,6 +26,8 @@ _TRANSFORMED = Name("state.discharge:transform_array", "Reads through a view")
 _WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
 
 _Step = Callable[..., Any]
+_COPY_TARGET = 11  # The argument of a copy that names the other device.
+_BEYOND_ANY_END = 2**30
 _PLACE = 5  # The arguments before the transforms.
 # A write through a view replaces more than it changes, and must not undo another.
 _writing = threading.Lock()
@@ -54,11 +56,23 @@ def copies_through_views() -> Iterator[None]:
         yield
 
 
-def _signal(step: _Step, *args: object, **options: object) -> object:
+def _signal(step: _Step, *args: Any, **options: object) -> object:
     """A signal with no target would go to core 0, and not to the core that sends it."""
     *_, device, core = args
+    _check_exists(device)
     core = args[2] if device is None and core is None else core
     return step(*args[:-1], core, **options)
+
+
+def _copy(step: _Step, *args: Any, **options: object) -> object:
+    _check_exists(args[_COPY_TARGET])
+    return step(*args, **options)
+
+
+def _check_exists(device: Any) -> None:
+    count = _TPU_SIMULATOR.member("_shared_memory").value.num_devices
+    if device is not None and not 0 <= device < count:
+        raise IndexError(f"device_id is {device}, but the mesh has {count} devices")
 
 
 def _split(transforms: Sequence[object]) -> tuple[tuple[object, ...], Sequence[Any]]:
@@ -67,14 +81,29 @@ def _split(transforms: Sequence[object]) -> tuple[tuple[object, ...], Sequence[A
     The simulator knows only indexers.
     """
     kind = _INDEXER.value
+    transforms = tuple(map(_with_numbers, transforms))
     known = tuple(itertools.takewhile(lambda x: isinstance(x, kind), transforms))
-    view = jax.tree.map(int, transforms[len(known) :])
+    view = transforms[len(known) :]
     if not _is_in_bounds(view):
         raise IndexError(f"an index is out of bounds, in {view}")
     return known, view
 
 
-def _is_in_bounds(transforms: Sequence[object]) -> bool:
+def _with_numbers(transform: Any) -> object:
+    """Gives an indexer Python's integers, and none that counts from the end."""
+    if not isinstance(transform, _INDEXER.value):
+        return transform
+
+    def plain(index: Any) -> object:
+        if hasattr(index, "start"):
+            start, size = plain(index.start), int(index.size)
+            return dataclasses.replace(index, start=start, size=size)
+        return int(index) if index >= 0 else _BEYOND_ANY_END
+
+    return dataclasses.replace(transform, indices=tuple(map(plain, transform.indices)))
+
+
+def _is_in_bounds(transforms: Iterable[object]) -> bool:
     indexers = (each for each in transforms if isinstance(each, _INDEXER.value))
     return not any(any(unchecked_indices(each)) for each in indexers)
 
@@ -91,7 +120,7 @@ def _written(args: Sequence[Any]) -> tuple[object, Sequence[object]]:
     """Returns what a view held, and the arguments for writing without that view."""
     known, view = _split(args[_PLACE])
     if not view:
-        return None, args
+        return None, (*args[:_PLACE], known, *args[_PLACE + 1 :])
     _, whole = _TPU_SIMULATOR.value.get.__wrapped__(*args[:_PLACE], known)
     old, whole = swapped(_WRITE_REF.value, jnp.asarray(whole), view, args[_PLACE + 1])
     return old, (*args[:_PLACE], known, np.asarray(whole), *args[_PLACE + 2 :])
@@ -105,7 +134,7 @@ def _store(step: _Step, *args: object, **options: object) -> object:
 def _swap(step: _Step, *args: Any, **options: object) -> object:
     *place, transforms, new, mask = args
     with _writing:
-        if mask is not None and _is_in_bounds(jax.tree.map(int, transforms)):
+        if mask is not None and _is_in_bounds(map(_with_numbers, transforms)):
             # The simulator checks each dimension of a mask against the first.
             _, kept = _TPU_SIMULATOR.value.get.__wrapped__(*place, transforms)
             new, mask = np.where(mask, new, kept), None
@@ -114,4 +143,9 @@ def _swap(step: _Step, *args: Any, **options: object) -> object:
     return token, value if old is None else old
 
 
-_MENDED: dict[str, Wrapper] = {"get": _get, "swap": _swap, "semaphore_signal": _signal}
+_MENDED: dict[str, Wrapper] = {
+    "get": _get,
+    "swap": _swap,
+    "semaphore_signal": _signal,
+    "dma_start": _copy,
+}

@@ -34,7 +34,7 @@ class _Wait(NamedTuple):
     line: str
 
     @property
-    def count(self) -> int:
+    def signalled(self) -> int:
         return int(self.semaphore.count_by_core[self.core])
 
     @property
@@ -45,7 +45,7 @@ class _Wait(NamedTuple):
 
     @property
     def is_stuck(self) -> bool:
-        return self.count < self.amount and not self.copies
+        return self.signalled < self.amount and not self.copies
 
 
 class Waits:
@@ -92,7 +92,7 @@ class Waits:
     ) -> object:
         """Calls the simulator's own wait only once that would not block."""
         wait = _Wait(semaphore, amount, int(core), self._line())
-        while wait.count < amount:
+        while wait.signalled < amount:
             with semaphore.cv:
                 copy = wait.copies.pop() if wait.copies else None
             if copy:
@@ -129,7 +129,7 @@ class Waits:
     def _deadlock(self, memory: Any) -> str:
         rows = [
             f"  {self._core_name(memory, core)} waits at {wait.line} for a count of "
-            f"{wait.amount}, and has {wait.count}"
+            f"{wait.amount}, and has {wait.signalled}"
             for core, wait in sorted(self._stuck.items())
         ]
         if len(rows) > _MOST_LISTED:
@@ -160,10 +160,10 @@ class Waits:
 
 
 class Barriers:
-    """Watches one run of a GPU's kernel, in which `threads` run at a time."""
+    """Watches one run of a GPU's kernel, with `threads` at a time on each device."""
 
-    def __init__(self, threads: int, line: Callable[[], str]) -> None:
-        self._warps, self._line = threads * _WARPS, line
+    def __init__(self, devices: int, threads: int, line: Callable[[], str]) -> None:
+        self._devices, self._warps, self._line = devices, threads * _WARPS, line
         self._lock = threading.Lock()
         # The line and the warps of each thread that waits, since the last arrival.
         self._stuck: dict[int, tuple[str, int]] = {}
@@ -211,7 +211,7 @@ class Barriers:
             own = getattr(self._own, "warps", _WARPS)
             self._stuck[threading.get_ident()] = self._line(), own
             waiting = sum(warps for _, warps in self._stuck.values())
-            if waiting + self._finished.total() >= self._warps:
+            if waiting + self._finished.total() >= self._devices * self._warps:
                 lines = ", ".join(sorted({line for line, _ in self._stuck.values()}))
                 raise RuntimeError(
                     "a wait can never end, since every thread of the block has "
