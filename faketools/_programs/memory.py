@@ -99,16 +99,14 @@ def _with_estimate(
     exact: Footprint, compiled: LoadedExecutable, on_the_cpu: int
 ) -> Footprint:
     arrays = exact.argument_bytes + exact.result_bytes
-    shardings = (each.sharding for each in (*exact.arguments, *exact.results))
-    if on_the_cpu or any(map(buffers.in_host_memory, shardings)):
-        with contextlib.suppress(*_UNREADABLE):
-            module = _module(compiled)
-            sizes = estimate.sizes(module, exact.arguments, exact.results)
-            return dataclasses.replace(
-                exact,
-                total=arrays + sum(map(sizes.__getitem__, alive_at_the_peak(sizes))),
-                find_temporaries=functools.partial(peak.described, module, sizes),
-            )
+    with contextlib.suppress(*_UNREADABLE):
+        module = _module(compiled)
+        sizes = estimate.sizes(module, exact.arguments, exact.results)
+        return dataclasses.replace(
+            exact,
+            total=arrays + sum(map(sizes.__getitem__, alive_at_the_peak(sizes))),
+            find_temporaries=functools.partial(peak.described, module, sizes),
+        )
     return dataclasses.replace(exact, total=arrays + on_the_cpu)
 
 

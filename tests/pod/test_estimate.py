@@ -109,7 +109,7 @@ def test_weights_are_rounded_before_they_are_gathered():
     arrays = ((1024, 1024), "f", "d"), ((64, 1024), BF16, "d")
     program = called(layer, *arrays, name="h100-8")
     assert large(program) == [("bf16", (1024, 1024))]
-    assert program.temporaries[0].op_name == "copy of w"
+    assert program.temporaries[0].op_name.endswith(("copy of w", "sharding_constraint"))
     assert program.time_bound.seconds == pytest.approx(2 * MIB * 7 / 8 / 450e9)
 
 
@@ -120,3 +120,18 @@ def test_a_gpus_cumulative_operations_compile_and_stay_sharded(running):
 
     program = called(function, ((16, 1024), "f", "d"), name="h100-8")
     assert program.compiled.output_shardings.spec[0] == "d"
+
+
+def test_a_product_is_stored_before_it_is_reduced():
+    program = called(lambda x: (x @ x.T).sum(), ((1024, 256), "f"))
+    assert large(program) == [("f32", (1024, 1024))]
+
+
+def test_what_a_loop_only_reads_is_not_widened_beside_it():
+    def loss(weights, x):
+        return lax.scan(lambda x, w: (jnp.sin(x @ w), None), x, weights)[0].sum()
+
+    arrays = ((16, 256, 256), BF16), ((256, 256), BF16)
+    program = called(jax.grad(loss), *arrays)
+    stacks = [each for each in program.temporaries if each.bytes >= MIB]
+    assert [(t.dtype, t.saved_for_backward) for t in stacks] == [("bf16", True)] * 2

@@ -1,9 +1,12 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
+import faketools as ft
 from faketools._jax.compiled.flops import product_flops
 
 X = jnp.ones((8, 8))
@@ -90,3 +93,15 @@ def test_a_kernels_own_estimate_is_preferred():
     cost = pl.CostEstimate(flops=1000, transcendentals=0, bytes_accessed=0)
     assert work(call()).flops == 3 * PRODUCT
     assert work(call(cost_estimate=cost)).flops == 1000
+
+
+def test_cudnns_attention_counts_its_products_and_half_of_them_when_causal():
+    def attention(q, **options):
+        return jax.nn.dot_product_attention(q, q, q, **options).astype("f").sum()
+
+    q = jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16)
+    plain = product_flops(jax.make_jaxpr(attention)(q)).flops
+    fused = functools.partial(attention, implementation="cudnn", is_causal=True)
+    with ft.fake_mesh("h100-1"):
+        assert product_flops(jax.make_jaxpr(fused)(q))[:2] == (plain, plain // 2)
+        assert product_flops(jax.make_jaxpr(jax.grad(fused))(q)).flops == 3.5 * plain

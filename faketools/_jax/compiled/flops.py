@@ -138,7 +138,7 @@ def _convolution(equation: Equation, image: Shape, kernel: Shape, result: Shape)
     (_, _, *in_axes), (_, features, *window), (batch, channels, *out_axes) = params[
         "dimension_numbers"
     ]
-    products = result[batch] * result[channels] * kernel[features]
+    products: int = result[batch] * result[channels] * kernel[features]
     for i, (low, _) in enumerate(params["padding"]):
         gap, stride = params["lhs_dilation"][i], params["window_strides"][i]
         starts = np.arange(result[out_axes[i]]) * stride - low

@@ -22,7 +22,7 @@ class PodProgram:
     every eager operation.
 
     Example:
-        >>> with faketools.fake_pod("v5e-4") as pod:
+        >>> with faketools.fake_pod("v5e-4", compiler="cpu") as pod:
         ...     _ = jax.jit(jnp.tanh)(np.ones(8))
         >>> pod.programs
         (PodProgram('tanh', calls=1),)
@@ -129,7 +129,7 @@ class Pod:
     They are up to date inside the block, and stay readable after it.
 
     Example:
-        >>> with faketools.fake_pod("v5e-4") as pod:
+        >>> with faketools.fake_pod("v5e-4", compiler="cpu") as pod:
         ...     x = jnp.zeros((1024, 1024, 1024))
         >>> round(pod.peak_bytes / 2**30), round(pod.capacity_bytes / 2**30)
         (4, 16)

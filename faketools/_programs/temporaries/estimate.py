@@ -6,6 +6,7 @@ schedule, what an accelerator's compiler does differently. It has no fitted cons
 - A CPU widens bfloat16 and 8-bit floats to compute with them. An accelerator does not.
 - An accelerator fuses elementwise operations into products and reductions, so it does
   not store what is no smaller than the arrays that it can be computed from.
+- It does store a product that is then reduced, which a CPU does in one call.
 - It needs no transposed copy for a product or a convolution.
 - It rounds before it gathers, if all that is gathered gets rounded.
 - It turns a sum over devices, of which each keeps a part, into a reduce-scatter, and
@@ -104,7 +105,7 @@ class _OnAnAccelerator(Lifetimes):
         if self._is_fused_away(site, sources):
             return sources
         result = super().compute(site, operands)
-        for buffer in buffers_of(result):
+        for buffer in buffers_of([result, *self._products_inside(instruction)]):
             if buffer.start == self.now and not buffer.is_argument:
                 narrow = self._narrow_type(buffer.writes[0])
                 if narrow and buffer.array.dtype in ("f32", "f16"):
@@ -115,13 +116,20 @@ class _OnAnAccelerator(Lifetimes):
                     buffer.end += 0.5
         return result
 
+    def _products_inside(self, instruction: Instruction) -> Iterator[Value]:
+        if {"dot", "reduce"} <= self.kinds(instruction):
+            body = self.module.called(instruction, "calls")
+            for each in body.values():
+                if each.opcode == "dot" and each is not body.root:
+                    yield self.allocate(Site(body, each, ()), each.shape)
+
     def _summed(self, site: Site, operands: list[Value]) -> Value:
         """Sums each operand in place, as soon as it is ready."""
         results: list[Value] = []
         for i, operand in enumerate(operands):
             index = (i,) if site.instruction.shape.startswith("(") else ()
             shape = hlo.elements(site.instruction.shape)[i]
-            part = site._replace(index=index)
+            part = site._replace(element=index)
             result = self.allocate(part, shape)
             uses = list(self._uses(part, through=("convert", *LAYOUT_ONLY)))
             for buffer in buffers_of(result):
@@ -190,6 +198,8 @@ class _OnAnAccelerator(Lifetimes):
         if "dynamic-update-slice" in kinds and user.shape == value.shape:
             return True
         if is_copy:
+            if "convert" in self.kinds(value) and self._loop_reads(scope, user, value):
+                return False  # The CPU has moved its widening out of the loop.
             return not kinds.isdisjoint(("tuple", "while", "conditional", "call"))
         if self._only_rearranges(user):
             return not self._is_stored(scope, user) and any(
@@ -197,6 +207,19 @@ class _OnAnAccelerator(Lifetimes):
                 for each in scope.users[user.name]
             )
         return not kinds.isdisjoint(_UNFUSED)
+
+    def _loop_reads(
+        self, scope: Computation, state: Instruction, value: Instruction
+    ) -> bool:
+        """Whether `state` starts a loop that passes `value` from turn to turn."""
+        loops = [each for each in scope.users[state.name] if each.opcode == "while"]
+        if state.opcode != "tuple" or not loops:
+            return False
+        index = state.operands().index(value.name)
+        body = self.module.called(loops[0], "body")
+        if body.root.opcode != "tuple":
+            return False
+        return body[body.root.operands()[index]].attributes.get("index") == str(index)
 
     def _narrow_type(self, site: Site) -> str | None:
         """Returns the type that the CPU has widened a value from, if it has."""

@@ -28,7 +28,7 @@ class Site(NamedTuple):
 
     scope: Computation
     instruction: Instruction
-    index: tuple[int, ...]
+    element: tuple[int, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -161,7 +161,10 @@ class Lifetimes:
             buffer.first_read = min(buffer.first_read, self.now)
         self._hold(operands)
         result = self.compute(site, operands)
-        if self.kinds(instruction) <= LAYOUT_ONLY and isinstance(result, tuple):
+        changes = self.kinds(instruction) - LAYOUT_ONLY
+        # A conversion that no JAX operation is named for is the compiler's own.
+        is_copy = not changes or (changes == {"convert"} and not instruction.metadata())
+        if is_copy and isinstance(result, tuple):
             for source, copy in zip(buffers_of(operands), result, strict=False):
                 if copy is not source:
                     copy.copy_of = source
@@ -216,7 +219,7 @@ class Lifetimes:
     def allocate(self, site: Site, shape: str) -> Value:
         if shape.startswith("("):
             return [
-                self.allocate(site._replace(index=(*site.index, i)), element)
+                self.allocate(site._replace(element=(*site.element, i)), element)
                 for i, element in enumerate(hlo.elements(shape))
             ]
         arrays = [] if _ON_THE_HOST in shape else hlo.arrays(shape)

@@ -44,7 +44,9 @@ def sizes_as_compiled(
     sizes: dict[Buffer, int] = {}
     latest: dict[Slot, Buffer] = {}
     for each in buffers:
-        found = (slots.get((site.instruction.name, site.index)) for site in each.writes)
+        found = (
+            slots.get((site.instruction.name, site.element)) for site in each.writes
+        )
         if slot := next(filter(None, found), None):
             earlier = latest.get(slot)
             if earlier and earlier.end >= each.start:  # This one overwrites it.
