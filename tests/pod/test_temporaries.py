@@ -10,7 +10,8 @@ from jax import lax
 import faketools as ft
 from faketools._jax.compiled.buffers import executable_of
 from faketools._programs import memory
-from faketools._programs.temporaries import assignment, wire
+from faketools._programs.temporaries import assignment
+from faketools._util import wire
 
 LAYERS, BATCH, WIDTH = 6, 2048, 128
 WEIGHTS = jax.ShapeDtypeStruct((LAYERS, WIDTH, WIDTH), "f")

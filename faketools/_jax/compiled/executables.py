@@ -1,7 +1,7 @@
 """Reads the parts of a compiled executable, and joins them on other devices."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from faketools._errors import UnportableError
 from faketools._jax.compiled.buffers import Executable, executable_of
 from faketools._jax.names import private
+from faketools._util import wire
 
 
 def definition_of(compiled: jax.stages.Compiled) -> str:
@@ -178,33 +179,9 @@ def _lacks_machine_code(payload: bytes) -> bool:
     that, field 6 lists the steps to run, each with its kind, and 8 is the code.
     """
     try:
-        header_size, start = _varint(payload, 0)
-        program = dict(_fields(dict(_fields(payload[start + header_size :]))[1]))
-        steps = program[6]
+        header_size, start = wire.varint(payload, 0)
+        program = wire.Message(wire.Message(payload[start + header_size :]).string(1))
     except (LookupError, ValueError):  # A format of another release: let XLA judge.
         return False
-    return 8 not in program and (b"\n\x06kernel" in steps or b"\n\x04sort" in steps)
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yields the number and the bytes of each field of a message but its integers."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        size, position = _varint(message, position)
-        if tag & 7 == 2:
-            yield tag >> 3, message[position : position + size]
-            position += size
-        elif tag & 7:
-            raise ValueError(f"unexpected wire type {tag & 7}")
-
-
-def _varint(data: bytes, position: int) -> tuple[int, int]:
-    """Returns the integer at `position`, and the position after it."""
-    value = shift = 0
-    while True:
-        byte = data[position]
-        value |= (byte & 0x7F) << shift
-        position, shift = position + 1, shift + 7
-        if byte < 0x80:
-            return value, position
+    steps, code = program.string(6), program.string(8)
+    return not code and (b"\n\x06kernel" in steps or b"\n\x04sort" in steps)

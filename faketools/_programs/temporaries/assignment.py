@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax
 
 from faketools._jax.compiled.types import LoadedExecutable
-from faketools._programs.temporaries import wire
-from faketools._programs.temporaries.wire import Message
+from faketools._util import wire
+from faketools._util.wire import Message
 
 _HOST_MEMORY = 5
 _GPU_PROGRAM = b"xla.gpu.GpuExecutableProto"
