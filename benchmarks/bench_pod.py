@@ -1,7 +1,8 @@
 """Compares a dry run under fake_pod with bare lowering and compiling of its programs.
 
 Then it dry-runs the example of 70 billion parameters with each compiler. Each
-measurement is a fresh process, timed in CPU seconds from before the compiler loads.
+measurement is a fresh process, timed in CPU seconds from after its imports, and before
+the compiler loads.
 Needs the GPU compiler: scripts/benchmark pod
 """
 
@@ -23,7 +24,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 from timing import describe_machine, print_table
 
-import faketools
+from faketools import assert_max_compiles, fake_pod
 from faketools._hardware import names, partitioner
 from faketools._jax.names import private
 from faketools._pod.compilers import cuda
@@ -79,11 +80,11 @@ def bare(compiler, count, layers):
 
 
 def dry_run(compiler, count, layers):
-    with faketools.fake_pod(f"h100-{count}", compiler=compiler) as pod:
+    with fake_pod(f"h100-{count}", compiler=compiler) as pod:
         init, step, rows = programs(Mesh(jax.devices(), "fsdp"), layers)
         local = np.zeros((8 * jax.local_device_count(), WIDTH), jnp.bfloat16)
         weights = step(init(), jax.make_array_from_process_local_data(rows, local))
-        with faketools.assert_max_compiles(0):
+        with assert_max_compiles(0):
             for _ in range(STEPS - 1):
                 x = jax.make_array_from_process_local_data(rows, local)
                 weights = step(weights, x)
@@ -91,7 +92,7 @@ def dry_run(compiler, count, layers):
 
 
 def example(compiler):
-    with faketools.fake_pod("gb200-32", compiler=compiler) as pod:
+    with fake_pod("gb200-32", compiler=compiler) as pod:
         runpy.run_path(str(EXAMPLE))["train"](length=128)
     str(pod)
 

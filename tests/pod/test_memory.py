@@ -7,8 +7,28 @@ import pytest
 
 import faketools as ft
 
-pytestmark = pytest.mark.tpu
 GIB = 2**30
+ON_LIBTPU = pytest.param(("v5e", None), id="tpu", marks=pytest.mark.tpu)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("v5e", "cpu"), id="cpu"),
+        pytest.param(("gb200", None), id="gpu", marks=pytest.mark.gpu),
+        ON_LIBTPU,
+    ]
+)
+def pod_of(request, monkeypatch):
+    """Returns a `fake_pod` with 4 devices to a host, each with nearly 16 GiB."""
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.086")
+    kind, compiler = request.param
+    return lambda count: ft.fake_pod(f"{kind}-{count}", compiler=compiler)
+
+
+@pytest.fixture
+def pod(pod_of):
+    with pod_of(16) as pod:
+        yield pod
 
 
 @pytest.fixture
@@ -23,7 +43,7 @@ def make(on):
 
 
 def in_use():
-    return jax.devices()[-1].memory_stats()["bytes_in_use"]
+    return jax.local_devices()[-1].memory_stats()["bytes_in_use"]
 
 
 def refusal(function, *args):
@@ -36,9 +56,7 @@ def test_a_third_live_array_does_not_fit_but_dropped_ones_cost_nothing(pod, make
     first, second = make(6), make(6)
     error = refusal(make, 6)
     assert error.needed_bytes == pytest.approx(18 * GIB, rel=0.001)
-    assert (
-        error.capacity_bytes == pod.capacity_bytes == pytest.approx(15.75 * GIB, 1e-3)
-    )
+    assert error.capacity_bytes == pod.capacity_bytes == pytest.approx(16 * GIB, 0.02)
     assert "Drop live arrays" in str(error)
     assert "f32[24576,1024,1024] P(('data', 'model'))  from test_memory" in str(error)
     assert pickle.loads(pickle.dumps(error)).needed_bytes == error.needed_bytes
@@ -58,7 +76,7 @@ def test_a_step_needs_room_beside_what_is_held(pod, make):
 
     state, bystander = {"w": make(6)}, make(5)
     message = str(refusal(jax.jit(step), state))
-    assert "step needs 17.0 GiB on a device of v5e-16, which has 15.7 GiB" in message
+    assert f"step needs 17.0 GiB on a device of {pod.name}, which has 1" in message
     assert "6.0 GiB  state['w']  f32[24576,1024,1024]" in message
     assert "other live arrays     5.0 GiB" in message
     assert "Donate what the results replace (state['w'])" in message
@@ -70,7 +88,7 @@ def test_a_step_needs_room_beside_what_is_held(pod, make):
     del bystander
 
 
-def test_the_compilers_own_refusal_has_the_same_type_and_breakdown(on, make):
+def test_a_program_too_large_for_an_empty_device_has_the_same_breakdown(on, make):
     def step(params):
         return jax.tree.map(lambda x: x + 1, params)
 
@@ -96,7 +114,7 @@ def test_an_array_left_on_one_device_says_so(pod):
 
 def test_each_device_has_its_own_count(pod):
     data = np.broadcast_to(np.float32(0), (2560, 1024, 1024))
-    held = [jax.device_put(data, device) for device in jax.local_devices()]
+    held = [jax.device_put(data, device) for device in jax.local_devices()[:-1]]
     assert pod.peak_bytes == 10 * GIB
     assert in_use() == 0
     assert len(jax.live_arrays()) == len(held)
@@ -128,23 +146,42 @@ def test_shards_and_aliases_are_not_counted_twice_nor_is_host_memory(on, make):
         ((0, 3), "float32"),
     ],
 )
+@pytest.mark.parametrize("pod_of", [ON_LIBTPU], indirect=True)
 def test_padding_is_the_compilers(on, shape, dtype):
     x = jax.device_put(np.zeros(shape, jnp.dtype(dtype)), on())
     program = jax.jit(lambda x: (), keep_unused=True).lower(x).compile()
     assert in_use() == program.memory_analysis().argument_size_in_bytes
 
 
-def test_each_block_starts_empty_and_counts_the_arrays_that_it_is_given():
-    with ft.fake_pod("v5e-1"):
+def test_each_block_starts_empty_and_counts_the_arrays_that_it_is_given(pod_of):
+    with pod_of(1):
         old = jnp.zeros((2560, 1024, 1024))
-    with ft.fake_pod("v5e-1") as pod:
+    with pod_of(1) as pod:
         new = jnp.zeros((2560, 1024, 1024))
         assert pod.peak_bytes == pytest.approx(new.nbytes, rel=0.001)
         refusal(jax.jit(lambda x: x[0, 0, 0]), old)
 
 
-def test_assert_max_memory_fails_for_a_program_that_the_compiler_refuses(pod, failure):
+def test_assert_max_memory_fails_for_a_program_that_is_too_large(pod, failure):
     program = jax.jit(lambda x: x + 1).lower(jax.ShapeDtypeStruct((2560, 2**20), "f"))
     assert "needs 20.0 GiB" in failure(ft.assert_max_memory, program, "15GiB")
+
+
+@pytest.mark.parametrize("pod_of", [ON_LIBTPU], indirect=True)
+def test_assert_max_memory_passes_on_the_compilers_refusal(pod):
+    program = jax.jit(lambda x: x + 1).lower(jax.ShapeDtypeStruct((2560, 2**20), "f"))
     with pytest.raises(ft.PodMemoryError):
         ft.assert_max_memory(program, "21GiB")
+
+
+def test_a_programs_arrays_on_the_host_take_no_device_memory(pod, on, make):
+    host = on(("data", "model"), memory_kind="pinned_host")
+    parked = jax.device_put(make(6), host)
+
+    def update(x):
+        return jax.device_put(x, jax.memory.Space.Device) + 1
+
+    jax.jit(update, out_shardings=host)(parked)
+    program = pod.programs[-1]
+    assert in_use() == 0
+    assert 6 * GIB <= program.temporary_bytes == program.peak_bytes < 13 * GIB
