@@ -8,6 +8,9 @@ import jax
 from faketools._errors import UnsupportedJaxError
 
 FULLY_SUPPORTED = (0, 10, 2)
+# Whether a call deletes a donated argument for which XLA found no result. The compiled
+# program is the same either way, so only the version tells.
+TAKES_EVERY_DONOR = jax.__version_info__ >= (0, 12, 2)
 
 
 def refusal_for(name: str) -> Callable[..., NoReturn] | None:

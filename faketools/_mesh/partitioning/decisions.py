@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from faketools._hardware import opaque, partitioner
 from faketools._hardware.partitioner import Partitioned
 from faketools._jax.compiled.types import CompileOptions, Module
+from faketools._jax.releases import TAKES_EVERY_DONOR
 from faketools._mesh.partitioning import exchanges, propagation, rematerialization
 
 # In a module's text: a mesh axis in use, or something else that is left to XLA.
@@ -45,7 +46,7 @@ class Decisions:
             self._partition = lambda: done
             self.arguments = done.get_parameter_shardings()
             self.results = done.get_output_shardings()
-            self.donated = _aliased(done)
+            self.donated = _donated(done, module)
             return
         # JAX keeps an executable while its module lives, so this must not hold that.
         self._partition = functools.partial(
@@ -79,7 +80,9 @@ class Decisions:
         return exchanges.results_after(self.program.get_hlo_text()).__contains__
 
 
-def _aliased(program: Partitioned) -> frozenset[int]:
+def _donated(program: Partitioned, module: Module) -> frozenset[int]:
+    if TAKES_EVERY_DONOR:
+        return propagation.donated(module, propagation.declared(module))
     stats = program.get_compiled_memory_stats()
     if not (stats.alias_size_in_bytes or stats.host_alias_size_in_bytes):
         return frozenset()

@@ -22,6 +22,7 @@ from faketools._jax.compiled.types import (
     SymbolTable,
 )
 from faketools._jax.names import private
+from faketools._jax.releases import TAKES_EVERY_DONOR
 
 
 class Signature(NamedTuple):
@@ -101,6 +102,8 @@ def donated(module: Module, signature: Signature) -> frozenset[int]:
             if "tf.aliasing_output" in each
         }
         donors = [i for i, each in arguments.items() if "jax.buffer_donor" in each]
+        if TAKES_EVERY_DONOR:
+            return frozenset({*taken, *donors})
         free = collections.Counter(
             _bits_on_a_device(result, signature.results[i])
             for i, result in enumerate(main.type.results if donors else ())

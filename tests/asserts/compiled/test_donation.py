@@ -212,7 +212,7 @@ def test_a_weak_type_that_changes_is_not_preserved(failure):
 
 
 @pytest.mark.parametrize("fake", [ft.fake_devices, ft.fake_mesh])
-@pytest.mark.parametrize("how", ["assembled", "put again"])
+@pytest.mark.parametrize("how", ["assembled", "put again", "put twice"])
 def test_leaves_that_share_their_shards(fake, how, failure):
     with fake(4):
         whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P())
@@ -222,6 +222,6 @@ def test_leaves_that_share_their_shards(fake, how, failure):
             shards = [shard.data for shard in mu.addressable_shards]
             nu = jax.make_array_from_single_device_arrays(mu.shape, whole, shards)
         else:
-            nu = jax.device_put(mu, whole)
+            nu = jax.device_put(mu if how == "put again" else source, whole)
         text = failure(ft.assert_donated, donating(add_one), [mu, nu], argnums=0)
         assert "shares its buffer" in text
