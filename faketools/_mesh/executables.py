@@ -66,6 +66,11 @@ class FoldedExecutable:
             self.variants[spread] = self.compile(self.program.refold(spread))
         return self.variants[spread]
 
+    @property
+    def stands_in_for(self) -> str:
+        """As for a `Partitioned`: the figures are the CPU compiler's, for this."""
+        return self.program.platform
+
     def __getattr__(self, name: str) -> object:
         is_analysis = name in _ANALYSES
         return getattr(

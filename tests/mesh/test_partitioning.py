@@ -75,6 +75,15 @@ def test_collectives_memory_and_donation_of_4096_devices():
         assert w.is_deleted()
 
 
+@pytest.mark.fake_mesh("v5e-8")
+def test_temporaries_count_under_a_pods_name():
+    step = jax.jit(lambda x: jnp.sort(jnp.outer(x, x), axis=0)[0])
+    lowered = step.lower(on("a", value=np.ones(1024, "f")))
+    ft.assert_max_memory(lowered, "64MiB")
+    with pytest.raises(AssertionError, match="temporar"):
+        ft.assert_max_memory(lowered, "256KiB")
+
+
 def test_an_error_of_the_partitioner_raises_at_the_call():
     def outcome(fake):
         neighbours = lambda x: jnp.roll(x, 1) + jnp.roll(x, -1)
