@@ -3,7 +3,7 @@
 `train` is an ordinary Flax NNX and Optax program that knows nothing of faketools.
 `main` runs it on pods that are not there: with three mistakes, and then mended.
 
-Run it with scripts/example-pod, which installs the TPU compiler.
+Run it with scripts/example-pod. It needs no accelerator's compiler.
 """
 
 import argparse
@@ -115,7 +115,7 @@ def train(length, remat=True, donate=True):
         params = optax.apply_updates(params, updates)
         return {"params": params, "optimizer": moments}, loss
 
-    mesh = jax.make_mesh((jax.device_count(),), ("fsdp",), (AxisType.Auto,))
+    mesh = jax.sharding.Mesh(jax.devices(), "fsdp", (AxisType.Auto,))
     with jax.set_mesh(mesh):
         shapes = jax.eval_shape(init, key)
         specs = jax.tree.map(fsdp, shapes)
@@ -150,7 +150,7 @@ def main():
         name, mistake = RUNS[title]
         print(f"\n=== {title}, on {name}")
         try:
-            with faketools.fake_pod(name) as pod:
+            with faketools.fake_pod(name, compiler="cpu") as pod:
                 train(given.length, **mistake)
         except faketools.PodMemoryError as error:
             if title == "mended":

@@ -143,7 +143,7 @@ class NoDataError(Error, RuntimeError):
     """The program read the value of an array that `fake_pod` never computed.
 
     Example:
-        >>> with faketools.fake_pod("v5e-4"):
+        >>> with faketools.fake_pod("v5e-4", compiler="cpu"):
         ...     float(jnp.ones(2**20).sum())
         Traceback (most recent call last):
         faketools.NoDataError: ... reads the value of f32[], which has none: ...
@@ -161,7 +161,7 @@ class PodMemoryError(Error, RuntimeError):
         capacity_bytes: What one device can hold.
 
     Example:
-        >>> with faketools.fake_pod("v5e-1"):
+        >>> with faketools.fake_pod("v5e-1", compiler="cpu"):
         ...     arrays = [jnp.zeros((1536, 1024, 1024)) for _ in range(3)]
         Traceback (most recent call last):
         faketools.PodMemoryError: ... needs 18.0 GiB on a device of v5e-1, ...

@@ -22,6 +22,7 @@ SLOW = {
     "colocated_loader.py",
     "test_colocated_loader.py",
     "hosts.md",
+    "llama_on_a_pod.py",
     "test_transformer.py",
     "transformer.py",
 }
@@ -55,15 +56,11 @@ def test_shown_output_must_match():
 
 
 def cases(paths):
-    """What runs on a pod needs the TPU's compiler."""
-    on_a_pod = re.compile(r"^```python\n(?:(?!```).)*fake_pod\(", re.M | re.S)
-
     def marks(path):
         text = path.read_text()
-        found = on_a_pod.search(text) if path.suffix == ".md" else "fake_pod(" in text
-        if path.name in SLOW:
-            return [pytest.mark.slow]
-        return [pytest.mark.tpu] if found else []
+        if path.name == "tutorial.md" and 'compiler="cpu"' not in text:
+            return [pytest.mark.tpu]
+        return [pytest.mark.slow] if path.name in SLOW else []
 
     return [pytest.param(path, id=path.name, marks=marks(path)) for path in paths]
 

@@ -8,11 +8,12 @@ import concurrent.futures
 import contextlib
 import functools
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Protocol
 
+import jax
 import numpy as np
 
 from faketools._jax.hooks.patch import Wrapper, wrapped
@@ -20,6 +21,7 @@ from faketools._jax.lookup import Name
 from faketools._pod import runs
 from faketools._pod.known import made_up
 from faketools._util.after_import import changed_once_imported
+from faketools._util.text import array_name
 
 _NOT_SAVED = "Orbax was asked to save a checkpoint. A dry run writes none."
 _MAX_INTEGERS_READ = 64
@@ -45,8 +47,26 @@ class _Saved(concurrent.futures.Future[None]):
 def _save(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     if (run := runs.current()) is None:
         return original(*args, **kwargs)
+    for array in _arrays_in((args, kwargs)) if jax.process_count() > 1 else ():
+        if array.is_fully_addressable:
+            raise ValueError(
+                f"Orbax cannot save {array_name(array.dtype, array.shape)} on several "
+                "hosts, since it is a host local array. Give it a sharding over all "
+                "hosts, or save it as a NumPy array."
+            )
     run.notes.add(_NOT_SAVED)
     return None
+
+
+def _arrays_in(arguments: object) -> Iterator[jax.Array]:
+    """Also looks inside Orbax's `args.Composite` and `args.*Save`."""
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.Array):
+            yield leaf
+        elif isinstance(leaf, Mapping):
+            yield from _arrays_in(list(leaf.values()))
+        elif type(leaf).__name__ in ("PyTreeSaveArgs", "StandardSaveArgs"):
+            yield from _arrays_in(leaf.item)
 
 
 def _start_save(

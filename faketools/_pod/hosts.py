@@ -1,19 +1,24 @@
 """Makes this process host 0 of the pod. The other hosts are taken to do as it does."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
 from faketools._hardware import start_up
 from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.devices import on_memory_stats
-from faketools._jax.hooks.patch import changed, patched, wrapped
+from faketools._jax.hooks.patch import patched, wrapped
 from faketools._jax.lookup import Name
 from faketools._jax.names import Names
 from faketools._pod import array, between_hosts, runs
 
 _LIVE_ARRAYS = Name("lib:xla_client.Client.live_arrays", "Lists a dry run's arrays")
+_CLIENT_ATTRIBUTE = Name("lib:xla_client.Client.__getattr__", "Says what a pod can do")
+_KIND_OF_DEVICES = Name("lib:xla_client.DeviceList.device_kind", "Refuses stand-ins")
+
+# What JAX asks of a client, and a client with hardware affirms.
+_ABILITIES = "serialize_with_sdy", "supports_cross_host_transfers"
 
 
 @contextlib.contextmanager
@@ -25,9 +30,8 @@ def as_first_host() -> Iterator[None]:
                 Names.compiler_local_device_count, lambda c: len(_local_devices(c))
             ),
             wrapped(Names.compiler_live_arrays, _live_arrays),
-            # What JAX asks of a client, and a client with hardware affirms.
-            changed(Names.compiler_takes_shardy, lambda _: True, is_new=True),
-            changed(Names.compiler_crosses_hosts, lambda _: True, is_new=True),
+            wrapped(_CLIENT_ATTRIBUTE, _attribute),
+            wrapped(_KIND_OF_DEVICES, _device_kind),
             on_memory_stats(_memory_stats),
             wrapped(_LIVE_ARRAYS, _live_arrays),
             # These would wait for a coordinator or for hosts that do not exist.
@@ -40,6 +44,19 @@ def as_first_host() -> Iterator[None]:
 
 def _local_devices(client: Client) -> list[jax.Device]:
     return [device for device in client.devices() if device.process_index == 0]
+
+
+def _attribute(original: Callable[..., object], client: Client, name: str) -> object:
+    return (
+        True if name in _ABILITIES and runs.run_on(client) else original(client, name)
+    )
+
+
+def _device_kind(original: Callable[..., str], devices: Sequence[jax.Device]) -> str:
+    first = devices[0] if len(devices) else None
+    return (
+        first.device_kind if first and runs.run_on(first.client) else original(devices)
+    )
 
 
 def _live_arrays(original: Callable[..., object], client: Client) -> object:

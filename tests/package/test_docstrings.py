@@ -33,12 +33,7 @@ def test_each_argument_is_described(name):
     assert arguments <= described
 
 
-def example_of(name):
-    needs_a_pod = "fake_pod(" in OWN[name].__doc__.partition("Example:")[2]
-    return pytest.param(name, marks=[pytest.mark.tpu] if needs_a_pod else [])
-
-
-@pytest.mark.parametrize("name", list(map(example_of, OWN)))
+@pytest.mark.parametrize("name", OWN)
 def test_example(name, request):
     request.addfinalizer(devices._lasting.close)  # What `set_n_cpu_devices` began.
     names = {"faketools": faketools, "jax": jax, "jnp": jax.numpy, "np": np}

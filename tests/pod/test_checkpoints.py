@@ -45,6 +45,11 @@ def test_a_manager_restores_without_data_and_saves_nothing(pod_of, tmp_path):
             held = jax.local_devices()[-1].memory_stats()["bytes_in_use"]
             assert 16 * 128 * 4 <= held < 2 * 16 * 128 * 4
             assert manager.save(8, args=ocp.args.StandardSave(state))
+        with pytest.raises(ValueError, match="host local"):
+            args = ocp.args.Composite(state=ocp.args.StandardSave({"w": jnp.ones(2)}))
+            ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(
+                tmp_path / "8", args
+            )
         ocp.PyTreeCheckpointer().save(tmp_path / "7", state, force=True)
         ocp.v1.save_checkpointables(tmp_path / "new", {"state": state})
     assert files(tmp_path) == before

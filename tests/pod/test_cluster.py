@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.experimental.multihost_utils import assert_equal, broadcast_one_to_all
 
 import faketools as ft
+from faketools._hardware import partitioner
 
 MIB = 2**20
 
@@ -58,6 +59,12 @@ def test_the_memory_of_another_host_cannot_be_read(pod):
         jax.devices()[-1].memory_stats()
 
 
+def test_an_array_moves_to_the_devices_of_other_hosts(pod):
+    halves = np.reshape(jax.devices(), (2, 8))
+    here, there = (jax.NamedSharding(jax.sharding.Mesh(x, "d"), P("d")) for x in halves)
+    assert jax.device_put(jax.device_put(np.ones(8), here), there).sharding == there
+
+
 def test_a_broadcast_has_the_types_of_devices_under_any_name(pod):
     found = broadcast_one_to_all({"ids": np.arange(2**20), "rate": 0.5, "go": True})
     assert jax.tree.map(lambda x: x.dtype, found) == {
@@ -80,10 +87,10 @@ def test_on_one_host_a_broadcast_changes_nothing(pod_of):
     assert broadcast_one_to_all.__code__ is code
 
 
-def test_a_lowering_has_a_cost(gpus):
+def test_as_on_accelerators_a_lowering_has_no_cost_analysis(gpus):
     with gpus("h100-8"):
         lowered = jax.jit(jnp.sin).lower(jnp.ones(8, device=rows("d")))
-        assert lowered.cost_analysis()["transcendentals"] == 8
+        assert lowered.cost_analysis() is None
 
 
 def test_arrays_in_pinned_host_memory_take_none_of_a_devices(pod):
@@ -131,3 +138,13 @@ def test_a_fake_mesh_and_a_dry_run_leave_each_other_alone(order):
     outer, inner = order(fakes)
     with outer, inner:
         assert ("no data" in repr(total())) == (inner is fakes[0])
+
+
+def test_a_pod_beyond_the_cpus_compiler_is_refused_at_the_start():
+    fake = ft.fake_pod("h100-4096", compiler="cpu")
+    if partitioner.needs_devices():
+        with pytest.raises(ft.UnsupportedJaxError, match="at most 2048"):
+            fake.start()
+        return
+    with fake:
+        assert int(jnp.ones(4096, device=rows("d")).sum()) == 4096

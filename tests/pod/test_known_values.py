@@ -93,6 +93,17 @@ def test_what_depends_on_unknown_data_is_unknown(on):
     assert all(map(unknown, others))
 
 
+def test_a_long_simulation_is_not_computed_but_its_counter_is(pod):
+    def turn(_, state):
+        for _ in range(20):
+            state = state[0], jnp.sin(state[1])
+        return state[0] + 1, state[1]
+
+    count, position = lax.fori_loop(0, 10**5, turn, (0, 1.0))
+    assert unknown(position)
+    assert int(count) == 10**5
+
+
 def test_an_optimizer_has_its_count_and_schedule(on):
     schedule = optax.linear_schedule(0, 1, 4)
     adam = optax.inject_hyperparams(optax.adam)(schedule)
@@ -152,6 +163,10 @@ def test_a_program_does_not_keep_what_it_closed_over(pod):
         lambda x: np.stack([jax.device_get(x)] * 2).mean() + 1,
         lambda x: jnp.asarray(jax.device_get(x)) + 1,
         lambda x: jax.jit(jnp.sin)(float(x)),
+        lambda x: jax.device_put(
+            jax.device_get(x),
+            jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P()),
+        ),
     ],
 )
 def test_a_made_up_value_satisfies_no_assertion(read):

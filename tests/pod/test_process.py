@@ -17,6 +17,7 @@ from faketools._pod import progress
 
 KINDS = [
     pytest.param("v5e-16", "cpu", id="cpu"),
+    pytest.param("h100-16", "cpu", id="cpu-beside-cuda", marks=pytest.mark.gpu),
     pytest.param("v5e-16", "tpu", id="tpu", marks=pytest.mark.tpu),
     pytest.param("h100-16", "gpu", id="gpu", marks=pytest.mark.gpu),
 ]

@@ -24,11 +24,16 @@ from faketools._jax.hooks.compiling import (
     on_compile,
 )
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
-from faketools._jax.names import Names
-from faketools._pod.compilers import cuda, libtpu, tpu_layouts
+from faketools._jax.lookup import Name, arguments_by_name
+from faketools._jax.names import Names, private
+from faketools._pod.compilers import cuda, libtpu, plugins, tpu_layouts
 
 _RUNTIME_TYPE = Name("lib:xla_client.Client.runtime_type", "Says that nothing can run")
+_IS_C_API = Name(
+    "lib:xla_client.Client.is_c_api",
+    "Says that a lowering has no cost analysis",
+    optional=True,
+)
 _COMPILE_ONLY = "compile_only_runtime"
 
 _compilers = weakref.WeakKeyDictionary[Client, Subscriber]()
@@ -45,7 +50,9 @@ def client_for(hardware: Hardware, on_cpu: bool) -> Client:
         compiler = functools.partial(_for_gpus, _vendors_client(hardware))
     elif reason := partitioner.refusal(hardware.count):
         raise UnsupportedJaxError(f"fake_pod: {reason}.")
-    client = devices.client_for(hardware, has_hosts=True, role=on_cpu)
+    # JAX would do this on first use, when a stand-in has taken the plugin's name.
+    with plugins.loaded({}):
+        client = devices.client_for(hardware, has_hosts=True, role=on_cpu)
     _compilers[client] = compiler
     if is_tpu:
         _with_tpu_layouts.add(client)
@@ -71,14 +78,33 @@ def compiling_for_pods() -> Iterator[None]:
         on_compile(_compile, runtime=True),
         # Such a client cannot load from the persistent cache, and must not fill it.
         cache_bypassed(lambda client: client.runtime_type == _COMPILE_ONLY),
+        wrapped(Names.get_compile_options, _options),
         wrapped(_RUNTIME_TYPE, _runtime_type),
+        wrapped(_IS_C_API, _is_a_plugin)
+        if _IS_C_API.exists
+        else contextlib.nullcontext(),
         wrapped(Names.client_default_layout, _default_layout),
     ):
         yield
 
 
+def _is_a_plugin(original: Callable[[Client], bool], client: Client) -> bool:
+    return client in _compilers or original(client)
+
+
 def _runtime_type(original: Callable[[Client], str], client: Client) -> str:
     return _COMPILE_ONLY if client in _compilers else original(client)
+
+
+def _options(
+    original: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """jaxlib cannot number stand-ins in the `DeviceList` that JAX 0.12.2 passes."""
+    given = arguments_by_name(original, args, kwargs)
+    chosen = given.get("device_assignment")
+    if isinstance(chosen, private.DeviceList) and chosen[0].client in _compilers:
+        given["device_assignment"] = np.array([[device.id for device in chosen]])
+    return original(**given)
 
 
 def _compile(compile: Compile, asked: Compilation) -> object:

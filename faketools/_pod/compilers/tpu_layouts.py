@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from faketools._jax.compiled.types import Module
+from faketools._jax.names import private
 
 _LANES, _SUBLANES, _WORD_BITS = 128, 8, 32
 _SHAPE = re.compile(r"([a-z]\w*)\[([\d,]*)\]")
@@ -71,18 +72,19 @@ def of_program(
     """Returns the layouts of a partitioned program's arguments and of its results."""
     signature = hlo_text.partition("\n")[0].partition("entry_computation_layout=")[2]
     arguments, _, results = signature.partition("->")
-    [main] = (
-        each
-        for each in module.body.operations
-        if each.attributes["sym_name"].value == "main"
-    )
+    main = private.ir.SymbolTable(module.operation)["main"]
 
     def layouts(side: str, shapes: str) -> Iterator[TiledLayout]:
-        attributes = list(main.attributes[side]) if side in main.attributes else []
-        for (dtype, sizes), own in itertools.zip_longest(
-            _SHAPE.findall(shapes), attributes, fillvalue=()
-        ):
-            mode = own["mhlo.layout_mode"].value if "mhlo.layout_mode" in own else ""
+        attributes = {each: main.attributes[each] for each in main.attributes}.get(
+            side, ()
+        )
+        modes = {
+            index: own["mhlo.layout_mode"].value
+            for index, own in enumerate(attributes)
+            if "mhlo.layout_mode" in own
+        }
+        for index, (dtype, sizes) in enumerate(_SHAPE.findall(shapes)):
+            mode = modes.get(index, "default")
             width = re.search(r"\d+", dtype)
             yield _as_asked(mode, _numbers(sizes), int(width[0]) if width else 8)
 

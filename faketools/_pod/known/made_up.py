@@ -1,6 +1,7 @@
 """Marks what `read_as` makes up, so that it is not later taken for data."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,13 +20,13 @@ class MadeUp(np.ndarray[tuple[int, ...], np.dtype[np.generic]]):
     def __float__(self) -> float:
         return _marked_float(float(self.view(np.ndarray)))
 
-    def item(self, *index: object) -> object:  # type: ignore[override]
-        return _marked(super().item(*index))  # type: ignore[call-overload]
+    def item(self, *index: Any) -> object:
+        return _marked(super().item(*index))
 
-    def tolist(self) -> object:  # type: ignore[override]
+    def tolist(self) -> object:
         return _marked(super().tolist())
 
-    def __getitem__(self, index: object) -> "MadeUp":  # type: ignore[override]
+    def __getitem__(self, index: object) -> "MadeUp":
         """One element stays an array, since NumPy's scalars cannot be marked."""
         return np.asarray(super().__getitem__(index)).view(MadeUp)  # type: ignore[call-overload]
 

@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import jax
@@ -48,13 +49,16 @@ class Scope(NamedTuple):
 
     Attributes:
         constant: Returns a way to get a constant's value later, or None if it has none.
-        repeats: The turns of the scans around it, times the devices of its shard_maps.
+        count: Is told how often each operation that is traced will run.
+        turns: Those of the scans around it.
+        devices: Those of the shard_maps around it, or 0 if there is none.
     """
 
     platform: str
     constant: Callable[[object, Aval], Constant | None]
-    repeats: int = 1
-    is_mapped: bool = False
+    count: Callable[[int], None]
+    turns: int = 1
+    devices: int = 0
 
 
 def operands_for(part: Part, wanted: Iterable[int]) -> list[int]:
@@ -88,11 +92,18 @@ def _through(needs: int, operands: Sequence[int]) -> int:
     return needs & OTHER_DEVICES | _union(operands[i] for i in _indices(needs))
 
 
+class _Settings(Protocol):
+    """Those of JAX's settings under which an equation was traced."""
+
+    @property
+    def manager(self) -> AbstractContextManager[object]: ...
+
+
 class _Step(NamedTuple):
     part: Part
     operands: list[object]
     results: Sequence[object]
-    settings: core.JaxprEqnContext
+    settings: _Settings
 
 
 class Body:
@@ -112,16 +123,18 @@ class Body:
             return key
 
         def key_of(atom: jaxprs.Atom) -> object:
-            is_literal = isinstance(atom, core.Literal)
-            return define(object(), atom.val, atom.aval) if is_literal else atom
+            if isinstance(atom, core.Literal):
+                return define(object(), atom.val, atom.aval)
+            return atom
 
         for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             define(variable, value, variable.aval)
+        repeats = scope.turns * (scope.devices or 1)
         for equation in jaxpr.eqns:
             part, operands = _part(equation, scope), list(map(key_of, equation.invars))
             given = [needs[each] for each in operands]
             for variable, own in zip(equation.outvars, part.needs, strict=True):
-                fits = size_of(variable.aval) * scope.repeats <= MAX_COMPUTED_BYTES
+                fits = size_of(variable.aval) * repeats <= MAX_COMPUTED_BYTES
                 needs[variable] = _through(own, given) if fits else UNKNOWABLE
             if not all(needs[each] & UNKNOWABLE for each in equation.outvars):
                 results = list(equation.outvars)
@@ -171,14 +184,16 @@ def _part(equation: Equation, scope: Scope) -> Part:
 class _Plain:
     def __init__(self, equation: Equation, scope: Scope) -> None:
         self._primitive, self._params = equation.primitive, equation.params
+        self._scope = scope
         needs = _operand(len(equation.invars)) - _operand(0)
         if self._primitive.name in _NOT_ON_THE_CPU or primitives.is_impure(equation):
             needs = UNKNOWABLE
-        elif not scope.is_mapped or collectives.axis_names(equation.params):
+        elif not scope.devices or collectives.axis_names(equation.params):
             needs |= OTHER_DEVICES
         self.needs = [needs] * len(equation.outvars)
 
     def apply(self, operands: Arrays, wanted: Sequence[int]) -> Arrays:
+        self._scope.count(self._scope.turns)
         results = jaxprs.bind(self._primitive, self._params, *operands.values())
         return dict(enumerate(results))
 
@@ -240,9 +255,9 @@ class _Scan:
             params, list(range(count))
         )
         turns = self._length if isinstance(self._length, int) else 1
-        inner = scope._replace(repeats=scope.repeats * turns)
+        inner = scope._replace(turns=scope.turns * turns)
         self._turn = Body(params["jaxpr"], inner)
-        across = 0 if scope.is_mapped else OTHER_DEVICES
+        across = 0 if scope.devices else OTHER_DEVICES
         needs = _after_all_turns(self._turn, count, self._carried, 0)
         self.needs = [each | across for each in needs]
 
@@ -294,8 +309,8 @@ class _ShardMap:
         self._map = functools.partial(
             jax.shard_map, mesh=mesh, axis_names=manual, check_vma=params["check_vma"]
         )
-        repeats = scope.repeats * math.prod(mesh.shape[axis] for axis in manual)
-        inner = scope._replace(repeats=repeats, is_mapped=True)
+        devices = (scope.devices or 1) * math.prod(mesh.shape[axis] for axis in manual)
+        inner = scope._replace(devices=devices)
         self._body = Body(jaxprs.closed(params["jaxpr"]), inner)
 
         def across(spec: jax.P) -> int:

@@ -6,6 +6,7 @@ It compiles beneath `jax.jit`, so that it counts as no compilation of the user's
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -22,7 +23,20 @@ from faketools._pod.known.values import Data, DryArray, Value
 from faketools._replicas.stacked import whole_program
 from faketools._util.prng_keys import is_key, is_key_dtype
 
+_MAX_OPERATIONS = 2**20
+
 _Run = Callable[[Mapping[int, Data]], dict[int, Data]]
+
+
+class _Budget:
+    """Keeps a dry run from computing a long simulation whose arrays are all small."""
+
+    spent = 0
+
+    def spend(self, operations: int) -> None:
+        self.spent += operations
+        if self.spent > _MAX_OPERATIONS:
+            raise OverflowError("This is too much to compute in a dry run.")
 
 
 class SmallResults:
@@ -31,7 +45,9 @@ class SmallResults:
     def __init__(self, jaxpr: Jaxpr, platform: str) -> None:
         self._avals, self._platform = jaxpr.in_avals, platform
         self._has_x64 = bool(jax.config.jax_enable_x64)
-        self._body = slicing.Body(jaxpr, slicing.Scope(platform, _constant))
+        self._budget = _Budget()
+        scope = slicing.Scope(platform, _constant, self._budget.spend)
+        self._body = slicing.Body(jaxpr, scope)
         self._arguments = {
             index: slicing.operands_for(self._body, [index])
             for index, aval in enumerate(jaxpr.out_avals)
@@ -82,6 +98,7 @@ class SmallResults:
         return {index: data for each in alone for index, data in each.items()}
 
     def _compiled(self, wanted: tuple[int, ...]) -> _Run:
+        self._budget.spent = 0
         taken = slicing.operands_for(self._body, wanted)
         avals = [self._avals[each] for each in taken]
 
@@ -127,11 +144,11 @@ def _typed(stored: jax.Array, aval: Aval) -> jax.Array:
     )
 
 
-def _constant(constant: object, aval: Aval) -> Callable[[], object] | None:
+def _constant(constant: object, aval: Aval) -> slicing.Constant | None:
     """Keeps only the value of a pod's array, which must be free to be dropped."""
     array = getattr(constant, "_base_array", constant)
     if not isinstance(array, DryArray):
-        return None if made_up.is_made_up(array) else lambda: constant
+        return None if made_up.is_made_up(array) else lambda: cast(jax.Array, constant)
     if (value := array.value) is None or value.is_local:
         return None
     return functools.partial(_read, value, aval)
