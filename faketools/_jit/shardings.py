@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.hooks.transfers import on_device_put
@@ -71,28 +73,49 @@ def _constrain(original: Callable[..., object], x: object, **params: object) -> 
 def _jit(
     original: Callable[..., object], function: Callable[..., object], info: Any
 ) -> object:
-    """Makes a function that is jitted from now on obey its shardings with jit off."""
+    """Makes a function that is jitted from now on get what jit would give it.
+
+    With jit off, its shardings would be ignored. A NumPy argument would stay one, and
+    be computed with by NumPy: in 64 bits, in place, and out of every fake's reach.
+    """
     leaves = *info.in_shardings_leaves, *info.out_shardings_leaves
+    has_shardings = any(map(_is_sharding, leaves))
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    if package in ("jax", "faketools") or not any(map(_is_sharding, leaves)):
+    if package in ("jax", "faketools"):
         return original(function, info)
     inputs = info.in_shardings_treedef.unflatten(info.in_shardings_leaves)
     outputs = info.out_shardings_treedef.unflatten(info.out_shardings_leaves)
 
     @functools.wraps(function)
     def placing(*args: object, **kwargs: object) -> object:
-        if (
-            not jax.config.jax_disable_jit
-            or jax.sharding.get_abstract_mesh().manual_axes
-        ):
+        if not jax.config.jax_disable_jit:
             return function(*args, **kwargs)
         static = {i + len(args) if i < 0 else i for i in info.static_argnums}
+        args = tuple(x if i in static else _on_device(x) for i, x in enumerate(args))
+        for name in kwargs.keys() - set(info.static_argnames):
+            kwargs[name] = _on_device(kwargs[name])
+        if not has_shardings or jax.sharding.get_abstract_mesh().manual_axes:
+            return function(*args, **kwargs)
         dynamic = tuple(arg for i, arg in enumerate(args) if i not in static)
         placed = iter(_placed(dynamic, "in_shardings", inputs))
         args = tuple(arg if i in static else next(placed) for i, arg in enumerate(args))
         return _placed(function(*args, **kwargs), "out_shardings", outputs)
 
     return original(placing, info)
+
+
+def _on_device(tree: object) -> object:
+    leaves, structure = jax.tree.flatten(tree)
+    if not any(map(_is_numpy, leaves)):
+        return tree
+    return structure.unflatten(jnp.array(x) if _is_numpy(x) else x for x in leaves)
+
+
+def _is_numpy(leaf: object) -> bool:
+    # What JAX cannot hold, such as strings or a float0 gradient, is left as it is.
+    return isinstance(leaf, np.ndarray | np.generic) and (
+        leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
+    )
 
 
 def _is_sharding(leaf: object) -> bool:

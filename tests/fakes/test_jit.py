@@ -138,3 +138,26 @@ def test_a_carry_that_jax_converts_is_accepted(loop, start):
     real = loop(body, start)
     with faketools.fake_jit():
         faketools.assert_trees_all_equal(loop(body, start), real, strict=True)
+
+
+def test_numpy_arguments_become_jax_arrays():
+    def step(state, size, *, scale, repeats):
+        assert isinstance(size, np.integer) and isinstance(repeats, np.integer)
+        w = state["w"]
+        w += 1
+        return w[7], w.at[0].set(scale), scale * 2, w.astype(jnp.bfloat16) * 0.5
+
+    def run():
+        state, two = {"w": np.arange(3.0)}, np.int64(2)
+        jitted = jax.jit(step, static_argnames=("size", "repeats"))
+        return jitted(state, two, scale=np.float64(3), repeats=two), state
+
+    real = run()
+    with faketools.fake_jit():
+        faketools.assert_trees_all_equal(run(), real, strict=True)
+
+
+def test_a_product_of_numpy_arguments_is_rounded():
+    x = np.eye(16, dtype="f") * (1 + 2**-9)
+    with faketools.fake_jit(), faketools.fake_precision("tpu"):
+        assert jax.jit(lambda x: x @ x)(x)[0, 0] == 1
