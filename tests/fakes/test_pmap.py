@@ -212,3 +212,18 @@ def test_a_library_sees_the_same_shards_as_the_user():
     exec(compile(source, jax.__file__, "exec"), library)
     with faketools.fake_pmap():
         assert library["shapes"](pmap(jnp.sin)(np.ones((4, 2)))) == [(1, 2)] * 4
+
+
+@pytest.mark.parametrize("jit_result", [True, False])
+def test_keys_have_a_shard_for_each_replica(jit_result):
+    def shards():
+        keys = pmap(jax.random.key)(np.arange(4))
+        return [
+            (shard.index[0], jax.random.key_data(shard.data).tolist())
+            for shard in keys.addressable_shards
+        ]
+
+    with faketools.fake_devices(4):
+        real = shards()
+    with faketools.fake_pmap(jit_result=jit_result):
+        assert shards() == real

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from types import CodeType
+from typing import cast
 
 import jax
 
 from faketools._jax.compiled.pmapped import Pmapped
 from faketools._jax.tracers import concrete_array_type
+from faketools._util.prng_keys import is_key
 
 SCOPE = "faketools_fake_pmap"
 """The named scope of all operations that stand for those of several replicas."""
@@ -32,8 +34,13 @@ def mark_replicas(leaves: Sequence[object], axes: Sequence[int | None]) -> None:
     """Notes along which axis each array holds the replicas. It is on a hot path."""
     plain = concrete_array_type()
     for leaf, axis in zip(leaves, axes, strict=True):
-        if axis is not None and type(leaf) is plain:
+        if axis is not None and (type(leaf) is plain or _is_keys(leaf)):
             leaf.__dict__[_REPLICA_AXIS] = axis
+
+
+def _is_keys(leaf: object) -> bool:
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and is_key(cast(jax.Array, leaf))
 
 
 def holds_replicas(array: jax.Array) -> bool:
