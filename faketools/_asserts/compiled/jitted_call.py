@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from types import UnionType
 from typing import NamedTuple, Self
 
 import jax
@@ -49,8 +50,13 @@ class Call:
     ) -> Self | None:
         """Sees through methods and partials. Returns None if there is no jit below."""
         function, args, kwargs = inner_call.unbound(function, args, kwargs)
+        if _is_stage(function, Traced | Lowered):
+            raise Misuse(
+                "a Traced or a Lowered cannot be called. Pass the jitted function and "
+                "its arguments."
+            )
         if callable(function) and (
-            takes_arguments(function) or _is_executable(function)
+            takes_arguments(function) or _is_stage(function, Compiled)
         ):
             return cls(function, args, kwargs)
         return None
@@ -58,15 +64,17 @@ class Call:
     @classmethod
     def jitting(cls, function: object, args: tuple[object, ...]) -> Self:
         """Like `of`, but jits a plain function."""
+        if call := cls.of(function, args, {}):
+            return call
         if not callable(function):
             raise Misuse(
                 f"fn must be a function or an executable, got {brief(function)}."
             )
-        return cls.of(function, args, {}) or cls(_Jitted(function), args, {})
+        return cls(_Jitted(function), args, {})
 
     @property
     def is_compiled(self) -> bool:
-        return _is_executable(self.function)
+        return _is_stage(self.function, Compiled)
 
     @property
     def stage(self) -> Traced | Compiled:
@@ -172,8 +180,8 @@ class Call:
         return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _is_executable(function: object) -> bool:
-    return not is_jitted(function) and isinstance(unwrapped(function), Compiled)
+def _is_stage(function: object, kind: type | UnionType) -> bool:
+    return not is_jitted(function) and isinstance(unwrapped(function), kind)
 
 
 def _dynamic(

@@ -57,7 +57,8 @@ def assert_lowers_for(
     Raises:
         AssertionError: Lowering fails for a platform. An error in tracing, which is
             the same for all, is raised as it is.
-        MisuseError: A platform is unknown, or `fn` is already compiled.
+        MisuseError: A platform is unknown, `fn` is already compiled, or it has no
+            result and no effect, so that nothing would be lowered.
 
     Example:
         >>> x = jnp.eye(3)
@@ -71,26 +72,31 @@ def assert_lowers_for(
     call.check_inputs()
     if call.is_compiled:
         raise Misuse("an executable cannot be lowered again. Pass its function.")
-    errors, traced_for_some = {}, False
+    errors, programs = {}, []
     for name in names:
         try:
             with _as_on(name):
                 traced = cast(Traced, dataclasses.replace(call).stage)
-            traced_for_some = True
+            programs.append(traced.jaxpr)
             with _as_on(name):  # Again, since tracing may have imported Pallas.
                 traced.lower(lowering_platforms=(name,))
         except (Warning, UnsupportedJaxError):  # Neither is about the platform.
             raise
         except Exception as error:
             errors[name] = error
-    if not traced_for_some:
+    if not programs:
         _ = call.stage  # An error that this machine's devices meet too is no verdict.
+    title = getattr(call.function, "__name__", "the function")
     if errors:
-        title = getattr(call.function, "__name__", "the function")
         raise Failure(
             f"{title} does not lower for {' or '.join(errors)}",
             *(f"  {name}  {_error_text(error)}" for name, error in errors.items()),
             *dict.fromkeys(map(_advice, errors.values())),
+        )
+    if not any(program.out_avals or program.effects for program in programs):
+        raise Misuse(
+            f"{title} returns no array, so JAX drops all its operations and nothing "
+            "would be checked. Return its results."
         )
 
 

@@ -172,3 +172,22 @@ def test_bad_calls():
         ft.assert_lowers_for(X)
     with pytest.raises(TypeError, match="contracting"):
         ft.assert_lowers_for(jnp.dot, X, X[:3])
+
+
+@pytest.mark.parametrize("stage", ["trace", "lower"])
+def test_a_stage_is_refused_by_the_checks_that_need_a_call(stage):
+    program = getattr(jax.jit(jnp.sin), stage)(X)
+    donated = functools.partial(ft.assert_donated, argnums=0)
+    for check in ft.assert_lowers_for, ft.assert_executable_portable, donated:
+        with pytest.raises(ft.MisuseError, match="Pass the jitted function"):
+            check(program, X)
+
+
+def test_a_function_without_results_is_refused_unless_it_has_effects():
+    def forgetful(x):
+        spectrum(x)
+
+    for function in forgetful, jax.jit(forgetful):
+        with pytest.raises(ft.MisuseError, match="forgetful returns no array"):
+            ft.assert_lowers_for(function, X)
+    ft.assert_lowers_for(lambda x: jax.debug.print("{}", x), X)
