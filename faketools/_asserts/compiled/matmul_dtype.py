@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Unpack, cast
 
@@ -107,12 +108,20 @@ def _dtypes(dtype: object) -> list[str]:
         if given and not any(
             x is None or x is float or isinstance(x, ARRAYS) for x in given
         ):
-            return [np.dtype(cast(DTypeLike, each)).name for each in given]
+            return [np.dtype(_in_full(each)).name for each in given]
     except TypeError:
         pass
     raise Misuse(
         f"dtype must be a dtype such as jnp.bfloat16, or several, got {brief(dtype)}."
     )
+
+
+def _in_full(dtype: object) -> DTypeLike:
+    """Takes a name as failures show it, such as "bf16", and in any letter case."""
+    if not isinstance(dtype, str) or len(dtype) < 3:  # NumPy's own codes, such as "f4".
+        return cast(DTypeLike, dtype)
+    name = re.sub(r"^(b?)fp?(?=\d\d|\d_?e)", r"\1float", dtype.lower())
+    return re.sub(r"(?<=\d)e(?=\dm)", "_e", name, count=1)
 
 
 def _places(allow: object) -> set[str]:

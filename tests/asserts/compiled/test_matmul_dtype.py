@@ -207,3 +207,19 @@ def test_a_foreign_call_may_hide_products(staged):
     with pytest.raises(ft.MisuseError, match="cannot be seen"):
         ft.assert_matmul_dtype(staged(step), jnp.bfloat16)
     ft.assert_matmul_dtype(staged(step), jnp.bfloat16, allow="foreign")
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        ("bf16", "bfloat16"),
+        ("BFloat16", "bfloat16"),
+        ("f16", "float16"),  # To NumPy it is 16 bytes.
+        ("FP32", "float32"),
+        ("f4", "float32"),
+        ("f8_e4m3fn", "float8_e4m3fn"),
+        ("f8E5M2", "float8_e5m2"),
+    ],
+)
+def test_a_dtype_may_be_spelled_as_failures_show_it(name, dtype):
+    ft.assert_matmul_dtype(jax.jit(lambda w: w @ w), W.astype(dtype), dtype=name)
