@@ -45,7 +45,8 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
 
 def array_digest(values: NDArray[np.generic]) -> str:
     """Returns a digest of the elements' bytes, whatever their order in memory."""
-    if values.dtype.kind in "OT":  # These hold pointers.
+    is_padded = values.dtype.char in "gG"  # A long double's spare bytes are arbitrary.
+    if is_padded or values.dtype.kind in "OT":  # The others hold pointers.
         return _text_digest(repr(values.tolist()))
     return _digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 

@@ -16,7 +16,7 @@ from jax import P
 
 import faketools as ft
 from faketools._asserts.placement import hosts_agree
-from faketools._asserts.placement.digests import Summary
+from faketools._asserts.placement.digests import Summary, array_digest
 
 
 @dataclasses.dataclass
@@ -284,3 +284,11 @@ def test_unreadable_leaves(line, put):
         "has no single",
         "has no values",
     ]
+
+
+def test_the_padding_of_a_long_double_is_not_compared():
+    clean, dirty = (np.full(32, byte, np.uint8).view(np.longdouble) for byte in (0, 7))
+    for values in clean, dirty:
+        np.add(np.zeros_like(values), 1, out=values)
+    assert array_digest(clean) == array_digest(dirty)
+    assert array_digest(clean) != array_digest(np.nextafter(clean, 2))
