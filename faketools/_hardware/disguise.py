@@ -64,7 +64,9 @@ def _pallas_told(chip: Chip, own_kind: str) -> Iterator[None]:
         return real() or chip.cores
 
     with contextlib.ExitStack() as stack:
-        if "jax._src.pallas.core" in sys.modules:  # An import would empty JAX's caches.
+        if (
+            "jax.experimental.pallas" in sys.modules
+        ):  # An import would empty JAX's caches.
             stack.enter_context(wrapped(Names.tpu_kind, kind))
             stack.enter_context(wrapped(Names.tpu_cores, cores))
             if Names.gpu_kind.exists:

@@ -12,8 +12,8 @@ from faketools._jax.hooks.launching import on_load
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.hooks.settings import no_tracing_off_the_fast_path
 from faketools._jax.names import Names
+from faketools._jax.releases import HOSTS_MEET_BY_FINGERPRINT
 
-_MEET_BY_FINGERPRINT = jax.__version_info__ >= (0, 12)
 
 Start = Callable[..., Sequence[object]]
 """Takes a program's flat arguments, and returns its flat results."""
@@ -71,7 +71,7 @@ def starts_replaced(
             list(zip(unloaded.output_avals, unloaded.output_shardings, strict=False)),
             text,
             unloaded.xla_executable.get_hlo_text(),
-            unloaded.xla_executable.fingerprint if _MEET_BY_FINGERPRINT else None,
+            unloaded.xla_executable.fingerprint if HOSTS_MEET_BY_FINGERPRINT else None,
         )
         return replace(executable, start)
 

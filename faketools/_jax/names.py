@@ -113,6 +113,11 @@ class Names:
     jaxpr_to_checkify_jaxpr = Name("checkify:jaxpr_to_checkify_jaxpr", "Adds checks to the jaxpr of a faked pmap")
     update_error = Name("checkify:update_error", "Adds the result of a check to an error", takes="error pred code metadata payload effect_type")
     stop_gradient = Name("jax.lax:stop_gradient", "Is ignored by a check of gradients", takes="x")
+    set_in_process = Name("config:State._set", "Sees jit turned off in the process", takes="self value")
+    set_in_thread = Name("config:State.__call__", "Sees jit turned off in a thread", takes="self new_val")
+    check_impl = Name("checkify:check_p.impl", "Would skip an uncompiled `debug_check`", takes="args err_tree debug")
+    kernel_types = Name("pallas.pallas_call:pallas_call_p.abstract_eval", "Would hide the effect of a check")
+    composite_types = Name("lax.lax:composite_p.abstract_eval", "Would hide the effect of a check")
 
     # pmap and shard_map.
     pmap_build = Name("pmap:_cached_shard_map", "Makes the function that a pmap call runs", takes="fun? args?")
@@ -144,6 +149,8 @@ class Names:
     sharding_constraint_impl = Name("pjit:sharding_constraint_p.impl", "Would ignore a constraint", takes="x sharding layout context_mesh unconstrained_dims?")
     device_put_batch = Name("dispatch:_batched_device_put_impl", "Would ignore a `Format`", takes="xs devices srcs copy_semantics dst_avals")
     apply_primitive = Name("dispatch:apply_primitive", "Runs one primitive, compiled")
+    while_of_fori_loop = Name("lax.control_flow.loops:while_loop", "Would let its carry change type", takes="cond_fun body_fun init_val")
+    while_loop = Name("jax.lax:while_loop", "Would let its carry change type", takes="cond_fun body_fun init_val")
 
     # Devices.
     backends = Name("xla_bridge:_backends", "The clients, by platform")
@@ -267,7 +274,6 @@ class Names:
     emit_python_callback = Name("callback:emit_python_callback", "Lowers a host callback", takes="ctx callback token operands operand_avals result_avals has_side_effect returns_token partitioned sharding")
     jaxpr_has_primitive = Name("dispatch:jaxpr_has_primitive", "Searches a jaxpr at every depth")
     prim_requires_devices_during_lowering = Name("dispatch:prim_requires_devices_during_lowering", "Gives a check its devices")
-    dot_general_bind = Name("jax.lax:dot_general_p.bind", "Sees a replica's product before it is stacked", takes="args params")
     to_xla_layout = Name("layout:Layout._to_xla_layout", "Would show tiles to the CPU's compiler", takes="self dtype")
     platform_index_p = Name("lax.control_flow.conditionals:platform_index_p", "Chooses the branch of `platform_dependent`")
     pallas_call_p = Name("pallas.pallas_call:pallas_call_p", "A kernel")
@@ -298,6 +304,37 @@ class Names:
     HloSharding = Name("lib:xla_client.HloSharding", "XLA's sharding")
     OpSharding = Name("lib:xla_client.OpSharding", "XLA's kinds of subgroup")
     make_args_info = Name("stages:make_args_info", "Makes a `Compiled` for a call through jit")
+    ir_context = Name("interpreters.mlir:make_ir_context", "Parses a module")
+    distributed_client = Name("lib:_jax.get_distributed_runtime_client", "Lets a CPU compile for many devices")
+    custom_call_targets = Name("lib:xla_client.custom_call_targets", "Finds a handler that takes any operands")
+
+    # Kernels.
+    callback_log_off = Name("callback:logger.disabled", "Or each device logs one failure")
+    io_callback = Name("callback:io_callback", "Notes the line of a simulator's step", takes="callback result_shape_dtypes args sharding ordered kwargs")
+    run_core = Name("pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores", takes="jaxpr consts args")
+    reset_gpu_simulator = Name("pallas.mosaic_gpu.interpret.gpu_callbacks:reset_gpu_interpret_mode_state", "Recovers from a kernel's failure")
+    gpu_options = Name("pallas.mosaic_gpu.interpret.params:InterpretGPUParams", "Sets up the interpreter of Mosaic GPU")
+    gpu_simulator = Name("pallas.mosaic_gpu.interpret.interpret_pallas_call:", "The interpreter of Mosaic GPU")
+    tpu_options = Name("jax.experimental.pallas.tpu:InterpretParams", "Sets up the TPU interpreter")
+    tpu_simulator = Name("pallas.mosaic.interpret.interpret_pallas_call:", "The TPU interpreter, which runs copies and semaphores")
+    Slice = Name("state.indexing:Slice", "The type of pl.ds")
+    Indexer = Name("state.indexing:NDIndexer", "The indices into a reference")
+    discharge_rules = Name("state.discharge:_discharge_rules", "Checks a masked load")
+    write_ref = Name("state.discharge:transform_swap_array", "Checks the bounds of a write")
+    read_ref = Name("state.discharge:_index_array", "Checks the bounds of a read")
+    unwritten = Name("pallas.primitives:uninitialized_value", "Makes unwritten memory implausible")
+    read_block = Name("pallas.hlo_interpreter:_dynamic_slice", "Clears an output's block")
+    block_start = Name("pallas.core:BlockMapping.compute_start_indices_interpret", "Checks a block's place")
+    plain_interpreter = Name("pallas.hlo_interpreter:pallas_call_hlo_interpret", "Runs a kernel as a loop")
+    mpmd_map_p = Name("pallas.mpmd:mpmd_map_p", "A kernel of pl.kernel and pl.core_map")
+    cudnn_attention = Name("cudnn.fused_attention_stablehlo:", "The primitives of cuDNN's attention")
+    semaphore_wait = Name("pallas.mosaic.interpret.shared_memory:Semaphore.wait", "Finds deadlocks", takes="self value global_core_id has_tasks logging_info")
+    transformed = Name("state.discharge:transform_array", "Reads through a view")
+    write_effect = Name("state.types:WriteEffect", "Says which references are written")
+    mpmd_map_as_pallas_call = Name("pallas.mpmd:_mpmd_map_fallback_lowering", "Restates pl.kernel as a pallas_call")
+    lower_pallas_call = Name("pallas.pallas_call:_pallas_call_lowering", "Gets a kernel", takes="ctx in_nodes interpret params")
+    mosaic_attention_libraries = Name("jax.experimental.pallas.ops.gpu.attention_mgpu:cuda_versions", "Would say that CUDA is missing")
+    cudnn_libraries = Name("cudnn.fused_attention_stablehlo:cuda_versions", "Would say that cuDNN is missing")
 
     # Launching.
     build_launcher = Name("interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call", "Makes the function that starts a program", takes="self")
@@ -316,6 +353,34 @@ class Names:
     jit_trace = Name("pjit:jit_trace", "Finds the jit inside a library's wrapper", takes="jit_func args kwargs")
     jitted_trace = Name("lib:_jax.PjitFunction.trace", "Finds the jit inside a library's wrapper", takes="jit_func args kwargs")
     parse_arguments = Name("lib:jax_jit.parse_arguments", "Splits a call's arguments as jit does")
+    debug_print_bind = Name("debugging:debug_print_p.bind", "Prints without a program, outside jit", takes="args params")
+    debug_callback_bind = Name("debugging:debug_callback_p.bind", "Calls back without a program, outside jit", takes="args params")
+    array_buffer = Name("lib:xla_client.ArrayImpl.__buffer__", "Would let NumPy read unseen", optional=True)
+
+
+# The private attributes that faketools reads on JAX's objects, by their class or module.
+ATTRIBUTES = {
+    Name("sharding:Sharding", "Its devices in order, and XLA's form of it"): "_addressable_device_assignment _device_assignment _internal_device_list _to_xla_hlo_sharding",
+    Name("sharding_impls:GSPMDSharding", "XLA's form of it"): "_hlo_sharding",
+    Name("partition_spec:", "Compares a spec with that of a type"): "_normalized_spec_for_aval",
+    Name("layout:Layout", "Sizes an array of a type under 8 bits"): "_sub_byte_element_size_in_bits?",
+    Name("lib:xla_client.ArrayImpl", "What a stand-in array has too"): "_arrays _check_if_deleted _committed _sharding _single_device_array_to_np_array_did_copy _value",
+    Name("lib:xla_client.Client", "The platform that JAX lowers for"): "_raw_platform",
+    Name("random.prng:", "The data of keys, and their generator"): "_base_array _impl",
+    Name("core:", "The array in a Ref, and the trace of a tracer"): "_buf _refs _trace",
+    Name("interpreters.batching:AxisData", "The mesh axes of a vmap"): "_ema",
+    Name("checkify:Error", "The entries of an error"): "_code _metadata _payload _pred _update",
+    Name("config:State", "Copies a setting to a thread, and holds one"): "_parser _update_thread_local_hook",
+    Name("dispatch:", "Recognises an eager operation"): "_apply_primitive",
+    Name("pjit:", "The options of a jitted function"): "_jit_info",
+    Name("stages:", "What a Lowered and a Compiled hold"): "_executable _lowering _params",
+    Name("interpreters.pxla:MeshComputation", "What a program was lowered for"): "_compiler_options_kvs _device_list _donated_invars _name",
+    Name("interpreters.pxla:MeshExecutable", "The parts of an executable"): "_all_args_info _unloaded_executable _unsafe_call",
+    Name("interpreters.pxla:ExecuteReplicated", "The device that gets added results"): "_local_devices",
+    Name("jax.experimental.colocated_python.func:", "The programs made before the fake"): "_callbacks _id_to_compiled",
+    Name("jax.experimental.colocated_python.obj:", "The live objects"): "_storage?",
+    Name("jax.experimental.colocated_python.serialization:", "A cache of devices"): "_get_cpu_device_map",
+}
 # fmt: on
 
 

@@ -1,4 +1,4 @@
-"""What differs in the public names of the JAX releases that faketools supports."""
+"""What differs between the JAX releases that faketools supports."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -11,6 +11,10 @@ FULLY_SUPPORTED = (0, 10, 2)
 # Whether a call deletes a donated argument for which XLA found no result. The compiled
 # program is the same either way, so only the version tells.
 TAKES_EVERY_DONOR = jax.__version_info__ >= (0, 12, 2)
+# Before, the body of a nested shard_map was lowered as if only its axes were manual.
+NESTED_MAPS_ADD_AXES = jax.__version_info__ >= (0, 10)
+# Hosts then wait for ever unless their executables have the same fingerprint.
+HOSTS_MEET_BY_FINGERPRINT = jax.__version_info__ >= (0, 12)
 
 
 def refusal_for(name: str) -> Callable[..., NoReturn] | None:

@@ -14,20 +14,8 @@ from jax.core import ShapedArray
 from jax.tree_util import PyTreeDef
 
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names
 from faketools._util.shared_patch import SharedPatch
-
-_WHILE_LOOP = Name(
-    "jax.lax:while_loop",
-    "Would let its carry change type",
-    takes="cond_fun body_fun init_val",
-)
-_WHILE_OF_FORI_LOOP = Name(
-    "lax.control_flow.loops:while_loop",
-    "Would let its carry change type",
-    takes="cond_fun body_fun init_val",
-)
 
 _Function = Callable[..., object]
 _Types = tuple[list[object], PyTreeDef]
@@ -45,8 +33,8 @@ def loop_types_kept() -> Iterator[None]:
         wrapped(Names.switch, functools.partial(_branch, 2)),
         wrapped(Names.scan, _scan),
         wrapped(Names.scan_of_fori_loop, _scan),  # As `fori_loop` finds it.
-        wrapped(_WHILE_LOOP, _while_loop),
-        wrapped(_WHILE_OF_FORI_LOOP, _while_loop),
+        wrapped(Names.while_loop, _while_loop),
+        wrapped(Names.while_of_fori_loop, _while_loop),
     ):
         yield
 

@@ -4,16 +4,19 @@ import ast
 import collections
 import functools
 import inspect
+import re
 
 import pytest
 from support import ROOT
 
 import faketools
 from faketools._jax.lookup import Name
-from faketools._jax.names import Names
+from faketools._jax.names import ATTRIBUTES, Names
 
 TABLE = {key: name for key, name in vars(Names).items() if isinstance(name, Name)}
 CHANGES = {"changed", "patched", "wrapped"}
+BY_TEXT = {"getattr", "hasattr", "member"}
+OF_OTHER_LIBRARIES = "_exit", "_get_library_path", "_getframe", "_testMethodName"
 
 
 @functools.cache
@@ -93,6 +96,35 @@ def test_the_report_says_what_changed_and_which_features_it_breaks(changed, prob
     text = report({"remat3": changed})
     assert problem in text
     assert "lockstep" in text and "fake_pmap" not in text
+
+
+def test_jax_has_every_private_attribute():
+    def has(owner, attribute):
+        # Most are set on instances, and so show only in the source.
+        return hasattr(owner, attribute) or re.search(
+            rf"\b{attribute}\b", inspect.getsource(owner)
+        )
+
+    missing = [
+        f"{attribute} of {name}. {name.purpose}."
+        for name, attributes in ATTRIBUTES.items()
+        for attribute in attributes.split()
+        if not (attribute.endswith("?") or has(name.value, attribute))
+    ]
+    assert missing == []
+
+
+def test_every_private_attribute_of_jax_is_in_the_table():
+    ours, read = set(OF_OTHER_LIBRARIES), set()
+    for node in (node for nodes in modules().values() for node in nodes):
+        if isinstance(node, ast.Attribute):
+            is_own = getattr(node.value, "id", "") in ("self", "cls")
+            (ours if is_own else read).add(node.attr)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in BY_TEXT:
+            read.update(x.value for x in node.args[1:2] if isinstance(x, ast.Constant))
+    listed = set(" ".join(ATTRIBUTES.values()).replace("?", "").split())
+    assert {x for x in read if re.match("_[^_]", x)} - ours - listed == set()
+    assert listed <= read | ours
 
 
 def test_every_name_in_the_table_is_used():

@@ -19,7 +19,8 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from faketools._jax import meshes, shards, tracing
+from faketools._jax import meshes, tracing
+from faketools._jax.arrays import assembled, resharded
 from faketools._jax.extend import core
 from faketools._jax.types import LoweringRuleContext, Primitive
 from faketools._replicas.core.grid import Grid
@@ -192,7 +193,7 @@ def _split(whole: jax.Array, *, layout: BlockLayout) -> list[jax.Array]:
     auto_axes = placement.AutoAxes.left_by(mesh, layout.axes)
     target = auto_axes.part_of(placement.known_sharding(whole), layout.block_shape)
     devices, blocks = _devices(mesh, layout.axes), {}
-    spread = shards.resharded(whole, NamedSharding(mesh, layout.spec))
+    spread = resharded(whole, NamedSharding(mesh, layout.spec))
     for shard in spread.addressable_shards:
         if (number := devices[shard.device][0]) not in blocks:
             blocks[number] = placement.moved(shard.data, target, None)
@@ -241,7 +242,7 @@ def _join(*blocks: jax.Array, layout: BlockLayout) -> jax.Array:
         if any(position[axis] for axis in spec.unreduced.difference(layout.axes)):
             piece = jnp.zeros_like(piece)
         pieces[device] = piece
-    return shards.assembled(layout.whole, NamedSharding(mesh, spec), pieces)
+    return assembled(layout.whole, NamedSharding(mesh, spec), pieces)
 
 
 def _split_transpose(

@@ -9,7 +9,8 @@ from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from faketools._jax import jaxprs, meshes, shards, tracing
+from faketools._jax import jaxprs, meshes, tracing
+from faketools._jax.arrays import as_weak
 from faketools._jax.hooks.pmap import PmapCall
 from faketools._jax.hooks.shard_map import Returned, ShardMapCall
 from faketools._jax.types import Aval
@@ -116,7 +117,7 @@ def _pmap_in_replicas(call: PmapCall, args: list[Value]) -> Outcome:
         if axis is None:
             (output,) = as_outputs([output], grid, [False])
         if all(result.avals[i].weak_type for result in results):
-            output = output._replace(array=shards.as_weak(output.array))
+            output = output._replace(array=as_weak(output.array))
         outputs.append(output)
     return outputs, first.tree, first.extra
 

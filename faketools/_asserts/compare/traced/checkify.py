@@ -22,7 +22,6 @@ from faketools._asserts.compare.traced import runtime_checks
 from faketools._errors import MisuseError
 from faketools._jax.hooks.lowering import on_rule, platforms_with_rule
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
 from faketools._jax.tracers import Axes
 from faketools._jax.types import LoweringRuleContext
@@ -32,7 +31,6 @@ Sink = Callable[[object, Exception], None]
 """Takes something that identifies a failed check, and its error."""
 _SinkFinder = Callable[[], Sink | None]
 
-_CHECK_IMPL = Name("checkify:check_p.impl", "Would skip an uncompiled `debug_check`")
 
 # Checkify reports the failure with the lowest code, so never an entry with this one.
 _LAST_CODE = np.int32(2**30)
@@ -112,7 +110,7 @@ def adapted(current_sink: _SinkFinder) -> Iterator[None]:
     shard_map_p = private.shard_map_p
     with contextlib.ExitStack() as stack:
         run, lower, rule = _wrappers(current_sink)
-        stack.enter_context(wrapped(_CHECK_IMPL, run))
+        stack.enter_context(wrapped(Names.check_impl, run))
         for platform in platforms_with_rule(check_p):
             stack.enter_context(on_rule(check_p, lower, platform))
         rules = private.checkify_rules

@@ -29,24 +29,20 @@ from faketools._jax.hooks.launching import on_launch
 from faketools._jax.hooks.lowering import on_rule
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
+from faketools._jax.releases import NESTED_MAPS_ADD_AXES
 from faketools._jax.tracers import Axes, Level
 from faketools._jax.tracing import current_trace, with_ancestors
 from faketools._jax.types import Jaxpr, LoweringRuleContext
 from faketools._jax.unknowns import Aspect, why_unknown
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-# Before, the body of a nested shard_map was lowered as if only its axes were manual.
-_NESTED_MAPS_ADD_AXES = jax.__version_info__ >= (0, 10)
 # JAX cannot compile a check in these, and removes it if their result is not used.
 _COMBINERS = ("reduce comp", "reduce_window comp", "reduction_jaxpr")
-_COMPOSITE_TYPES = Name(
-    "lax.lax:composite_p.abstract_eval", "Would hide the effect of a check"
-)
-_KERNEL_TYPES = Name(
-    "pallas.pallas_call:pallas_call_p.abstract_eval", "Would hide the effect of a check"
-)
-_HIDE_EFFECTS = {"composite": _COMPOSITE_TYPES, "pallas_call kernel": _KERNEL_TYPES}
+_HIDE_EFFECTS = {
+    "composite": Names.composite_types,
+    "pallas_call kernel": Names.kernel_types,
+}
 _NO_CALLBACKS = (
     "they are inside the function of a reduce, reduce_window or scatter, which cannot "
     "call the host. Assert on its operands or on its result."
@@ -315,7 +311,7 @@ def lower(
             function,
             in_specs=whole,
             out_specs=whole,
-            axis_names=frozenset(spread if _NESTED_MAPS_ADD_AXES else mesh.axis_names),
+            axis_names=frozenset(spread if NESTED_MAPS_ADD_AXES else mesh.axis_names),
             check_vma=False,
         )
 
