@@ -14,7 +14,6 @@ from faketools._jax.hooks.settings import no_tracing_off_the_fast_path
 from faketools._jax.names import Names
 from faketools._jax.releases import HOSTS_MEET_BY_FINGERPRINT
 
-
 Start = Callable[..., Sequence[object]]
 """Takes a program's flat arguments, and returns its flat results."""
 
