@@ -58,6 +58,7 @@ nav:
       - API reference: reference.md
       - Fidelity and supported versions: fidelity.md
       - Performance: performance.md
+      - Changelog: changelog.md
   - Contribute:
       - Contributing: contributing.md
       - Architecture: architecture.md

@@ -81,6 +81,8 @@ class StandIn:
         return type(self.real)
 
     def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # NumPy asks each device of a mesh for several.
+            raise AttributeError(name)
         if name in ("host_id", "task_id"):
             return self.process_index
         try:

@@ -253,6 +253,8 @@ def pruned(
         list(used),
         instantiate=[True] * count + [keep_inputs] * len(jaxpr.in_avals),
     )
+    if count and hasattr(result, "with_consts"):  # Newer JAX has one type of jaxpr.
+        return result.with_consts(jaxpr.consts), kept[count:]
     if count:
         result = private.convert_invars_to_constvars(result, count)
         return _closed_type()(result, jaxpr.consts), kept[count:]

@@ -114,6 +114,7 @@ def _clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
     """
     ours = {"cpu": cpu}
     if default is not None and default.platform != "cpu":
+        private.register_plugins()  # A plugin would refuse a name that is taken.
         ours[default._raw_platform] = default  # For `jax.devices("tpu")`.
     with contextlib.ExitStack() as stack:
         stack.callback(_forget_devices)
