@@ -105,10 +105,9 @@ def _jit(
 
 
 def _on_device(tree: object) -> object:
-    leaves, structure = jax.tree.flatten(tree)
-    if not any(map(_is_numpy, leaves)):
+    if not any(map(_is_numpy, jax.tree.leaves(tree))):
         return tree
-    return structure.unflatten(jnp.array(x) if _is_numpy(x) else x for x in leaves)
+    return jax.tree.map(lambda x: jnp.array(x) if _is_numpy(x) else x, tree)
 
 
 def _is_numpy(leaf: object) -> bool:
