@@ -135,3 +135,10 @@ def test_what_a_loop_only_reads_is_not_widened_beside_it():
     program = called(jax.grad(loss), *arrays)
     stacks = [each for each in program.temporaries if each.bytes >= MIB]
     assert [(t.dtype, t.saved_for_backward) for t in stacks] == [("bf16", True)] * 2
+
+
+def test_a_named_mesh_counts_estimated_temporaries_too(failure):
+    with ft.fake_mesh("v5e-4"):
+        function, x = jax.jit(lambda x: (x @ x.T).sum()), jnp.ones((1024, 8))
+        message = failure(ft.assert_max_memory, function.lower(x), "1MiB")
+    assert "4.0 MiB of temporaries is an estimate" in message
