@@ -188,3 +188,10 @@ def test_a_barrier_that_never_completes_raises(arrivals):
     line = kernel.__code__.co_firstlineno + 2
     with pytest.raises(Exception, match=rf"never end.*test_kernels_gpu.py:{line} "):
         call(x).block_until_ready()
+
+
+def test_cudnn_refuses_a_split_sequence():
+    q = jax.device_put(random(1, 8, 2, 8), split(P(None, "x")))
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    with pytest.raises(Exception, match="Sharding on sequence dim is not allowed"):
+        jax.jit(attend)(q, q, q)
