@@ -190,6 +190,44 @@ def test_a_read_out_of_bounds_gives_nan(start, valid, simulated):
     assert np.isnan(found[valid:]).all()
 
 
+def test_an_empty_reference_is_not_zero():
+    def kernel(out):
+        out[...] = jax.empty_ref(TILE, memory_space=pltpu.VMEM)[...]
+
+    assert np.isnan(pl.pallas_call(kernel, TILE)()).all()
+
+
+def _in_a_loop(bound):
+    return lambda f: lax.fori_loop(0, bound(), lambda *_: f(), None)
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda f: pl.when(pl.program_id(0) >= 0)(f),
+        lambda f: jax.jit(f)(),
+        lambda f: pl.run_scoped(lambda _: f(), pltpu.VMEM((8, 128), jnp.float32)),
+        _in_a_loop(lambda: 2),
+        _in_a_loop(lambda: pl.program_id(0) + 1),
+    ],
+    ids=["when", "jit", "run_scoped", "scan", "while"],
+)
+def test_program_id_is_known_at_any_depth(inside):
+    def kernel(x, out):
+        inside(lambda: out.set(jnp.full((8, 128), pl.program_id(0), "f")))
+
+    found = in_blocks(kernel, lambda i: i, lambda i: i)(ROWS)
+    assert np.asarray(found)[::8, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_kernel_is_no_host_sync(copies):
+    blocked = in_blocks(_double, lambda i: i, lambda i: i)
+    kernel, x = copy_by_dma((32, 128), None) if copies else blocked, jnp.array(ROWS)
+    with ft.assert_no_host_sync():
+        kernel(x).block_until_ready()
+
+
 def test_a_write_out_of_bounds_raises():
     def kernel(start, x, out):
         out[pl.ds(start[0], 8)] = x[:8]
@@ -220,14 +258,13 @@ def test_a_debug_check_raises_when_checks_are_on():
         fails("the start is too late", at, 8, kernel)
 
 
-def in_blocks(kernel, read, written, **options):
+def in_blocks(kernel, read, written, mode=None):
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((32, 128), "f"),
         grid=(4,),
         in_specs=[pl.BlockSpec((8, 128), lambda i: (read(i), 0))],
-        out_specs=pl.BlockSpec((8, 128), lambda i: (written(i), 0)),
-        **options,
+        out_specs=pl.BlockSpec((8, 128), lambda i: (written(i), 0), pipeline_mode=mode),
     )
 
 
@@ -242,6 +279,9 @@ def test_an_output_is_not_read_back():
 
     first = 2
     assert np.isnan(in_blocks(add, lambda i: i, lambda i: i % 2)(ROWS)).all()
+    again = pl.Buffered(1, revisit=pl.RevisitMode.ANY)
+    twice = in_blocks(lambda *refs: add(*refs), lambda i: i, lambda i: i % 2, again)
+    np.testing.assert_array_equal(twice(ROWS)[:16], ROWS[:16] + ROWS[16:])
     first = 1
     total = in_blocks(lambda *refs: add(*refs), lambda i: i, lambda i: 0)(ROWS)[:8]
     np.testing.assert_array_equal(total, ROWS.reshape(4, 8, 128).sum(0))

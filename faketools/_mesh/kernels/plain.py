@@ -26,6 +26,7 @@ from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
 from faketools._mesh.kernels.kernel import Kernel
+from faketools._mesh.kernels.positions import body_that_asks_first
 
 _PLAIN_INTERPRETER = Name(
     "pallas.hlo_interpreter:pallas_call_hlo_interpret", "Runs a kernel as a loop"
@@ -35,6 +36,7 @@ _BLOCK_START = Name(
 )
 _READ_BLOCK = Name("pallas.hlo_interpreter:_dynamic_slice", "Clears an output's block")
 _UNWRITTEN = Name("pallas.primitives:uninitialized_value", "Makes it implausible")
+_EMPTY = Name("lax.lax:empty", "Makes it implausible for jax.empty_ref too")
 _READ_REF = Name("state.discharge:_index_array", "Checks the bounds of a read")
 _WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
 _DISCHARGE_RULES = Name("state.discharge:_discharge_rules", "Checks a masked load")
@@ -53,11 +55,13 @@ def lower(
     grid: list[int | jax.Array] = []
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
-        sizes = iter(args)  # Those that are not static come first.
-        grid[:] = [
-            n if isinstance(n, int) else next(sizes) for n in kernel.mapping.grid
-        ]
-        results: list[jax.Array] = _PLAIN_INTERPRETER.value(*args, **kernel.params)
+        count = kernel.mapping.num_dynamic_grid_bounds
+        sizes = [size.reshape(()) for size in args[:count]]
+        left = iter(sizes)
+        grid[:] = [n if isinstance(n, int) else next(left) for n in kernel.mapping.grid]
+        params = {**kernel.params, "jaxpr": body_that_asks_first(kernel)}
+        results: list[jax.Array]
+        results = _PLAIN_INTERPRETER.value(*sizes, *args[count:], **params)
         return results
 
     with contextlib.ExitStack() as stack:
@@ -65,6 +69,7 @@ def lower(
             (_BLOCK_START, functools.partial(_block_start, kernel, platform, grid)),
             (_READ_BLOCK, _read_block),
             (_UNWRITTEN, functools.partial(_unwritten, kernel)),
+            (_EMPTY, lambda _, shape, dtype, **__: jnp.full(shape, _garbage(dtype))),
             (_READ_REF, _read),
             (_WRITE_REF, _write),
         ):
@@ -107,9 +112,9 @@ def _garbage(dtype: DTypeLike) -> jax.Array:
 def _unwritten(
     kernel: Kernel, original: Wrapper, shape: Sequence[int], dtype: DTypeLike
 ) -> object:
-    """JAX gives zero for unsigned types, and for int16, which is also a semaphore's."""
+    """JAX gives zero for booleans, unsigned types and int16, a semaphore's type."""
     is_semaphore = kernel.synchronises and dtype == jnp.int16
-    if jnp.issubdtype(dtype, jnp.integer) and not is_semaphore:
+    if (jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_) and not is_semaphore:
         return jnp.full(shape, _garbage(dtype))
     return original(shape, dtype)
 
@@ -157,8 +162,10 @@ def _block_start(
         *start,
     )
     outputs = kernel.mapping.block_mappings_output
-    if platform == "tpu" and any(block is each for each in outputs):
-        # A TPU never reads an output back, not even one that is aliased to an input.
+    revisit = getattr(block.pipeline_mode, "revisit", None)
+    is_read_back = platform != "tpu" or getattr(revisit, "name", "") == "ANY"
+    if any(block is each for each in outputs) and not is_read_back:
+        # That holds even for an output that is aliased to an input.
         previous, is_first = _step_before(step, grid)
         moved = map(jnp.not_equal, start, original(block, previous, *scalars))
         start.is_new = functools.reduce(jnp.logical_or, moved, is_first)

@@ -104,7 +104,7 @@ class _Step:
     function: Wrapper
     line: str
 
-    def __call__(self, *args: object, **options: object) -> object:
+    def run(self, *args: object, **options: object) -> object:
         return self.function(*args, **options)
 
 
@@ -231,12 +231,13 @@ class _Simulation:
             steps.mended(step) if self._on_tpu else step, jaxprs.source_line()
         )
         # An order between programs is not needed, since only one runs at a time.
-        return emit(known, *args, **{**options, "ordered": False})
+        return emit(known.run, *args, **{**options, "ordered": False})
 
     def _run_step(
         self, original: Wrapper, *args: object, callback: Any, **options: object
     ) -> object:
-        if not isinstance(step := callback.callback_func, _Step):
+        step = getattr(callback.callback_func, "__self__", None)
+        if not isinstance(step, _Step):
             return original(*args, callback=callback, **options)
         self._thread.line = step.line
         with jax.default_device(self._host), uncounted():
