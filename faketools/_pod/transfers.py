@@ -64,6 +64,21 @@ def _value_of(x: object, aval: ShapedArray) -> Value | None:
     return Value(np.array(x, aval.dtype))
 
 
+def _value_of_shards(
+    aval: ShapedArray,
+    sharding: Sharding,
+    shards: Sequence[object],
+    devices: Sequence[jax.Device],
+) -> Value | None:
+    values = {id(x): _value_of(x, aval) for x in shards}
+    # `jnp.full` puts one array on all devices, and so does each of the other hosts.
+    only = shards[0] if len(values) == 1 < len(shards) else None
+    if type(only) is PodArray and only.value and is_small(aval):
+        counts = [a // (b or 1) for a, b in zip(aval.shape, only.shape, strict=True)]
+        return Value.derived(lambda shard: np.tile(shard, counts), only.value)
+    return joined(aval, sharding, [values[id(x)] for x in shards], devices)
+
+
 def _shard_args(
     original: _Batched,
     shardings: Sequence[Sharding],
@@ -156,7 +171,6 @@ def _put_shards(
         return original(
             aval, sharding, shards, devices, committed, force_copy, **options
         )
-    values = {id(x): _value_of(x, aval) for x in shards}
     shared: list[runs.Allocation] = []
     layout = None
     for shard, device in zip(shards, devices, strict=True):
@@ -172,7 +186,7 @@ def _put_shards(
         run=run,
         committed=committed,
         layout=layout,
-        value=joined(aval, sharding, [values[id(x)] for x in shards], devices),
+        value=_value_of_shards(aval, sharding, shards, devices),
         shared=shared,
     )
 

@@ -34,6 +34,7 @@ def test_host_data_keeps_its_value_on_any_number_of_devices(on):
     assert int(jax.device_put(np.int32(7), on())) == 7
     rows = jax.device_put(np.arange(16), on(("data", "model")))
     assert int(rows.sum()) == 120
+    assert int(jnp.full((16, 2), 3, device=on("data")).sum()) == 96
     assert [int(s.data[0]) for s in rows.addressable_shards] == list(range(8))
     with pytest.raises(RuntimeError, match="non-addressable"):
         np.asarray(rows)
