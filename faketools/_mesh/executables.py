@@ -3,20 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from faketools._hardware import compile_options
 from faketools._hardware.devices import any_stand_in, real_device
 from faketools._jax.compiled.types import (
-    CompileOptions,
     LoadedExecutable,
     Module,
 )
 from faketools._jax.hooks.compiling import Compilation, Compile, on_compile
-from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import arguments_by_name
-from faketools._jax.names import Names, private
+from faketools._jax.names import private
 from faketools._mesh import accelerator
 from faketools._mesh.lowering import (
     Folded,
@@ -103,23 +101,10 @@ class FoldedExecutable:
 @contextlib.contextmanager
 def compiling_folded() -> Iterator[None]:
     with (
-        wrapped(Names.get_compile_options, _options),
+        compile_options.taking_stand_ins(),
         on_compile(_compile, runtime=True),
     ):
         yield
-
-
-def _options(
-    original: Callable[..., CompileOptions], *args: object, **kwargs: object
-) -> CompileOptions:
-    """jaxlib cannot number a `DeviceList` that holds stand-ins."""
-    given = arguments_by_name(original, args, kwargs)
-    devices: Any = given.get("device_assignment")
-    is_list = isinstance(devices, private.DeviceList)
-    if is_list and any_stand_in(devices):
-        ids = np.array([device.id for device in devices])
-        given["device_assignment"] = ids.reshape(given["num_replicas"], -1)
-    return original(**given)
 
 
 def _compile(compile: Compile, asked: Compilation) -> object:

@@ -5,7 +5,6 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import P, lax
 from jax.experimental import multihost_utils
@@ -106,6 +105,7 @@ def test_a_long_simulation_is_not_computed_but_its_counter_is(pod):
 
 
 def test_an_optimizer_has_its_count_and_schedule(on):
+    optax = pytest.importorskip("optax")
     schedule = optax.linear_schedule(0, 1, 4)
     adam = optax.inject_hyperparams(optax.adam)(schedule)
     w = large(on("data"))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from faketools._errors import UnsupportedJaxError
-from faketools._hardware import devices, partitioner
+from faketools._hardware import compile_options, devices, partitioner
 from faketools._hardware.description import Hardware
 from faketools._jax.compiled.types import Client, Module
 from faketools._jax.hooks.compiling import (
@@ -24,8 +24,8 @@ from faketools._jax.hooks.compiling import (
     on_compile,
 )
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name, arguments_by_name
-from faketools._jax.names import Names, private
+from faketools._jax.lookup import Name
+from faketools._jax.names import Names
 from faketools._pod.compilers import cuda, libtpu, plugins, tpu_layouts
 
 _RUNTIME_TYPE = Name("lib:xla_client.Client.runtime_type", "Says that nothing can run")
@@ -78,7 +78,7 @@ def compiling_for_pods() -> Iterator[None]:
         on_compile(_compile, runtime=True),
         # Such a client cannot load from the persistent cache, and must not fill it.
         cache_bypassed(lambda client: client.runtime_type == _COMPILE_ONLY),
-        wrapped(Names.get_compile_options, _options),
+        compile_options.taking_stand_ins(),
         wrapped(_RUNTIME_TYPE, _runtime_type),
         wrapped(_IS_C_API, _is_a_plugin)
         if _IS_C_API.exists
@@ -94,17 +94,6 @@ def _is_a_plugin(original: Callable[[Client], bool], client: Client) -> bool:
 
 def _runtime_type(original: Callable[[Client], str], client: Client) -> str:
     return _COMPILE_ONLY if client in _compilers else original(client)
-
-
-def _options(
-    original: Callable[..., object], *args: object, **kwargs: object
-) -> object:
-    """jaxlib cannot number stand-ins in the `DeviceList` that JAX 0.12.2 passes."""
-    given = arguments_by_name(original, args, kwargs)
-    chosen = given.get("device_assignment")
-    if isinstance(chosen, private.DeviceList) and chosen[0].client in _compilers:
-        given["device_assignment"] = np.array([[device.id for device in chosen]])
-    return original(**given)
 
 
 def _compile(compile: Compile, asked: Compilation) -> object:

@@ -49,14 +49,14 @@ class Scope(NamedTuple):
 
     Attributes:
         constant: Returns a way to get a constant's value later, or None if it has none.
-        count: Is told how often each operation that is traced will run.
+        spend: Is told how often each operation that is traced will run.
         turns: Those of the scans around it.
         devices: Those of the shard_maps around it, or 0 if there is none.
     """
 
     platform: str
     constant: Callable[[object, Aval], Constant | None]
-    count: Callable[[int], None]
+    spend: Callable[[int], None]
     turns: int = 1
     devices: int = 0
 
@@ -193,7 +193,7 @@ class _Plain:
         self.needs = [needs] * len(equation.outvars)
 
     def apply(self, operands: Arrays, wanted: Sequence[int]) -> Arrays:
-        self._scope.count(self._scope.turns)
+        self._scope.spend(self._scope.turns)
         results = jaxprs.bind(self._primitive, self._params, *operands.values())
         return dict(enumerate(results))
 
