@@ -292,9 +292,7 @@ def _memory_stats(original: Callable[..., object], device: jax.Device) -> object
     hardware = hardware_of(device.client)
     if hardware is None or hardware.chip.platform == "cpu":
         return original(real_device(device))
-    # All devices share the host's memory, so what one of them holds is not known.
-    stats = dict.fromkeys(("bytes_in_use", "peak_bytes_in_use", "num_allocs"), 0)
-    return {**stats, "bytes_limit": usable_bytes(hardware.chip)}
+    return {"bytes_limit": usable_bytes(hardware.chip)}
 
 
 def _backend_for_lowering(

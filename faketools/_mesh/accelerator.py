@@ -1,15 +1,33 @@
 """What it takes to compute on a CPU a program that was written for an accelerator."""
 
+import contextlib
+import dataclasses
 import functools
+import re
+from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
-from faketools._jax.compiled.types import CompileOptions
+from faketools._hardware import opaque
+from faketools._hardware.description import Hardware
+from faketools._hardware.devices import hardware_of
+from faketools._jax.compiled.types import CompileOptions, Module
+from faketools._jax.hooks import host_sync
 from faketools._jax.hooks.lowering import Rules
+from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
 from faketools._mesh.kernels import rules as kernels
+
+_CALL_EXPORTED_P = Name("export._export:call_exported_p", "Runs an exported function")
+_GUARD_STATE = Name("lib:guard_lib.thread_local_state", "Tells an explicit transfer")
+# In a module's text, a product whose operands the hardware may round.
+_ROUNDED_PRODUCT = re.compile(
+    r"stablehlo\.(dot_general|convolution)(?!.*HIGHEST.*HIGHEST)"
+    r".* : \(.*[x<]f(16|32)>.*->"
+)
 
 # For each branch, the platforms that take it. None is for all others.
 _Platforms = tuple[tuple[str, ...] | None, ...]
@@ -20,6 +38,7 @@ def lowering_rules(platform: str) -> Rules:
     return (
         (private.platform_index_p, functools.partial(_platform_index, platform)),
         (lax.cond_p, functools.partial(_cond, platform)),
+        (_CALL_EXPORTED_P.value, functools.partial(_call_exported, platform)),
         *kernels.lowering_rules(platform),
     )
 
@@ -29,6 +48,54 @@ def drop_own_options(options: CompileOptions, platform: str) -> None:
     options.parameter_is_tupled_arguments = False
     if platform == "tpu":  # Only libtpu knows their names, so none can be checked.
         options.env_option_overrides = []
+
+
+def refuse_unrounded_exports(module: Module) -> None:
+    """Takes a program that calls an exported function, which cannot be lowered anew."""
+    if _ROUNDED_PRODUCT.search(opaque.text_of(module)):
+        raise NotImplementedError(
+            "fake_mesh cannot round products as the accelerator would in a program "
+            "that calls an exported function. Export and call it under "
+            "jax.default_matmul_precision('highest'), or call the function itself."
+        )
+
+
+def guarding_reads(hardware: Hardware) -> contextlib.AbstractContextManager[None]:
+    """To read a value is a transfer, which on a CPU the transfer guard lets pass."""
+    if hardware.chip.platform == "cpu":
+        return contextlib.nullcontext()
+    return host_sync.on_read(_guard_read)
+
+
+def _guard_read(array: Any, via: str) -> None:
+    level = jax.config.jax_transfer_guard_device_to_host
+    if level not in ("disallow", "disallow_explicit") or via:  # DLPack moves nothing.
+        return
+    state = _GUARD_STATE.value()
+    is_explicit = state.explicit_device_get or state.explicit_device_put
+    hardware = hardware_of(array.sharding._internal_device_list[0].client)
+    if hardware is None or hardware.chip.platform == "cpu":
+        return
+    if array._npy_value is None and (level == "disallow_explicit" or not is_explicit):
+        raise jax.errors.JaxRuntimeError(
+            "INVALID_ARGUMENT: Disallowed device-to-host transfer: "
+            f"shape={array.shape}, dtype={array.dtype}, sharding={array.sharding}"
+        )
+
+
+def _call_exported(
+    platform: str,
+    context: LoweringRuleContext,
+    *operands: object,
+    exported: jax.export.Exported,
+) -> object:
+    """Swaps the names of two platforms, so the CPU takes the accelerator's part."""
+    swapped = {platform: "cpu", "cpu": platform}
+    names = tuple(swapped.get(each, each) for each in exported.platforms)
+    rule = private.lowering_rules[context.primitive].rule
+    return rule(
+        context, *operands, exported=dataclasses.replace(exported, platforms=names)
+    )
 
 
 def _taken(platform: str, platforms: _Platforms) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -63,6 +64,10 @@ class _BufferOfShard:
         return copy
 
 
+# By `id`. Making an array is on jit's fast path, so dead entries are only overwritten.
+_made: dict[int, weakref.ref["MeshArray"]] = {}
+
+
 class MeshArray(array_type.StandInArray):
     """The methods that are not defined here are those of JAX's own arrays."""
 
@@ -74,11 +79,13 @@ class MeshArray(array_type.StandInArray):
     before_use: ClassVar[Callable[["MeshArray"], None]]
     _npy_value: NDArray[np.generic] | None = None
     origin: Origin | None = None
+    is_twin = False
     buffer: ArrayImpl = cast(ArrayImpl, _BufferOfShard())
 
     def __init__(self, buffer: ArrayImpl, label: Label) -> None:
         self.buffer = buffer
         self.label = label
+        _made[id(self)] = weakref.ref(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -138,16 +145,25 @@ class MeshArray(array_type.StandInArray):
     @property
     def addressable_shards(self) -> list[Shard]:
         self._check_if_deleted()
-        # The shards refer to a twin, so that they and this array form no cycle.
         if "_shards" not in vars(self):
-            whole, shard = MeshArray(self.buffer, self.label), _shard_type()
-            if self.label.spread_axes:
-                whole.by_device = self.by_device
+            whole, shard = self.twin(), _shard_type()
             self._shards = [
                 shard(device, self.sharding, self.shape, whole=whole)
                 for device in self.sharding._device_assignment
             ]
         return self._shards
+
+    def twin(self) -> "MeshArray":
+        """Returns what the shards refer to, so that they and this form no cycle."""
+        twin = MeshArray(self.buffer, self.label)
+        twin.is_twin = True
+        if self.label.spread_axes:
+            twin.by_device = self.by_device
+        return twin
+
+    def become_shard_of(self, whole: "MeshArray") -> None:
+        self.origin = Origin(whole, self.buffer)
+        del self.buffer
 
     def addressable_data(self, index: int) -> "MeshArray":
         return cast(MeshArray, self.addressable_shards[index].data)
@@ -208,6 +224,14 @@ _FROM_THE_BUFFER = (
     "platform",
     "traceback",
 )
+
+
+def all_mesh_arrays() -> list[MeshArray]:
+    """Returns those that are alive and not deleted, of every fake."""
+    found = (reference() for reference in list(_made.values()))
+    # Another thread may be giving a Ref its next value.
+    whole = (x for x in found if x is not None and "label" in vars(x))
+    return [x for x in whole if not x.buffer.is_deleted()]
 
 
 def buffer_of(value: jax.Array) -> ArrayImpl:
@@ -299,8 +323,7 @@ def _data_of(shard: Shard, whole: MeshArray) -> jax.Array:
         label = Label(alone, whole.committed)
         data = from_host(piece, whole.weak_type, label, special_layout(whole.buffer))
     array = MeshArray(buffer_of(data), label)
-    array.origin = Origin(whole, array.buffer)
-    del array.buffer
+    array.become_shard_of(whole)
     return array
 
 

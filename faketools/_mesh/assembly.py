@@ -105,6 +105,7 @@ def _array_of(
     whole = origins[0].whole
     is_same = (
         all(each and each.whole is whole for each in origins)
+        and not any(x.is_deleted() for x in pieces)
         and whole.is_one_buffer
         and (whole.shape, whole.weak_type) == (aval.shape, aval.weak_type)
         and whole.sharding.is_equivalent_to(sharding, whole.ndim)
@@ -169,9 +170,15 @@ def _from_single_device_arrays(
     pieces: list[jax.Array],
     committed: bool,
 ) -> jax.Array:
-    return _assemble(
-        aval, Label(sharding, committed), pieces, sharding._device_assignment
-    )
+    label = Label(sharding, committed)
+    array = _assemble(aval, label, pieces, sharding._device_assignment)
+    if type(array) is MeshArray:
+        # Real pieces are not copied, so to donate the array deletes them.
+        whole = array.twin()
+        for piece in pieces:
+            if type(piece) is MeshArray and piece.origin is None:
+                piece.become_shard_of(whole)
+    return array
 
 
 def _keys_from_single_device_arrays(

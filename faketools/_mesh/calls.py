@@ -17,6 +17,7 @@ from faketools._jax.names import Names, private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.unknowns import Aspect
 from faketools._mesh.array import (
+    COPIES_WERE_FOLDED,
     MeshArray,
     label_of,
     mark_unknown,
@@ -83,6 +84,11 @@ def _run(call: Call, *args: object) -> list[object]:
         tuple((i, x.label.spread_axes) for i, x in spread.items())
     )
     unknown = unknown_about(*used)
+    if Aspect.COPIES in unknown and executable.program.host_calls:
+        raise NotImplementedError(
+            "This program has a callback or an assertion, and fake_mesh does not know "
+            f"the value of one of its arguments: {COPIES_WERE_FOLDED}."
+        )
     if executable.decisions.is_guess:
         unknown |= {Aspect.SHARDING}
 

@@ -121,6 +121,8 @@ def _compile(compile: Compile, asked: Compilation) -> object:
     unfolded = Folded(module, asked.callbacks)
     source = program or Program(unfolded, lambda _: Folded(None, ()), None, "cpu")
     decisions = Decisions(module, options, source.platform)
+    if source.host_calls:
+        source.host_calls.mixes_copies = lambda: decisions.adds_a_collective
     build = options.executable_build_options
     chosen = list(build.allow_spmd_sharding_propagation_to_output)
 

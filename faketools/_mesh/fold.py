@@ -1,10 +1,9 @@
 """Folds a program for a mesh onto one device, for `fake_mesh`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from faketools._jax.compiled.fake_programs import SCOPE
 from faketools._jax.types import Aval, Jaxpr
@@ -15,14 +14,18 @@ from faketools._util.prng_keys import is_key, is_key_dtype
 
 
 def fold(
-    jaxpr: Jaxpr, args: Sequence[jax.Array], spreads: dict[int, Spread], platform: str
+    jaxpr: Jaxpr,
+    args: Sequence[jax.Array],
+    spreads: dict[int, Spread],
+    platform: str,
+    misleads: Callable[[bool], bool],
 ) -> Results:
     """Applies `jaxpr` to whole arrays, or where devices differ, to what each holds."""
     inputs = [
         _stacked(spreads[i], aval) if i in spreads else whole_program.unfolded(x, aval)
         for i, (x, aval) in enumerate(zip(args, jaxpr.in_avals, strict=True))
     ]
-    drift = whole_program.Drift()
+    drift = whole_program.Drift(misleads)
     with jax.named_scope(SCOPE):
         values = whole_program.evaluate(jaxpr, inputs, platform, drift)
     results = list(zip(values, jaxpr.out_avals, strict=True))
@@ -33,14 +36,13 @@ def fold(
         and value.array.dtype != jax.dtypes.float0
     }
     wholes = [whole_program.folded(*each) for each in results]
-    if not (drift.is_lost or drift.is_computed_with):
+    if not (drift.lost or drift.uses):
         return Results(wholes, spread, Doubt.NONE, None)
     # The arguments and results too, since nothing is seen of the inside of a loop.
     seen = [*zip(inputs, jaxpr.in_avals, strict=True), *results]
     copies = [*drift.sources, *((x, blocks.copy_axes(x, aval)) for x, aval in seen)]
-    flags = [_differs(value, axes) for value, axes in copies if axes]
-    doubt = Doubt.ALL if drift.is_lost else Doubt.EXCHANGED
-    return Results(wholes, spread, doubt, jnp.array([False, *flags]).any())
+    doubt = Doubt.ALL if drift.lost else Doubt.EXCHANGED
+    return Results(wholes, spread, doubt, whole_program.any_differ(copies))
 
 
 def _stacked(spread: Spread, aval: Aval) -> Stacked:
@@ -59,14 +61,4 @@ def _spread(value: Stacked, aval: Aval) -> tuple[Spread, jax.Array]:
     spread = Spread(tuple((a.position, a.name, a.size) for a in axes), by_device)
     if blocks.unreduced_axes(aval):
         return spread, jnp.array(True)
-    return spread, _differs(value, axes)
-
-
-def _differs(value: Stacked, along: Sequence[Axis]) -> jax.Array:
-    if value.array.dtype == jax.dtypes.float0:
-        return jnp.array(False)
-    if is_key(value.array):
-        value = Stacked(jax.random.key_data(value.array), value.axes)
-    axes = whole_axes([value])
-    each, first = value.over(axes), value.without(along).over(axes)
-    return ~(lax.eq(each, first) | (jnp.isnan(each) & jnp.isnan(first))).all()
+    return spread, whole_program.any_differ([(value, axes)])

@@ -25,6 +25,7 @@ from faketools._jax.types import Aval, Jaxpr, LoweringRuleContext
 from faketools._mesh import accelerator
 from faketools._mesh.array import Axes
 from faketools._mesh.partitioning import callbacks
+from faketools._replicas.stacked.whole_program import HOST_CALLS
 
 # JAX cannot lower these for a CPU. The engine runs them, so a placeholder will do.
 _NOT_FOR_CPUS = (
@@ -102,6 +103,19 @@ class Folded(NamedTuple):
     doubt: Doubt = Doubt.NONE
 
 
+@dataclasses.dataclass(eq=False)
+class HostCalls:
+    """Judges the callbacks and assertions of a program that is given drifted copies."""
+
+    # A partitioned callback should get each device's own copy, and would get the first.
+    is_partitioned: bool
+    # Whether the partitioner has added a collective. It is set by compiling.
+    mixes_copies: Callable[[], bool] = lambda: True
+
+    def are_misled(self, were_computed_with: bool) -> bool:
+        return self.is_partitioned or (were_computed_with and self.mixes_copies())
+
+
 class Program(NamedTuple):
     folded: Folded
     # Folds again, for spread arguments or with what the partitioner has said.
@@ -109,6 +123,8 @@ class Program(NamedTuple):
     listeners: callbacks.Listeners | None
     # The platform whose operations the real module has.
     platform: str
+    # None if the program has no callback or assertion.
+    host_calls: HostCalls | None = None
 
 
 _programs: weakref.WeakKeyDictionary[Module, Program] = weakref.WeakKeyDictionary()
@@ -184,10 +200,14 @@ def _lower(
             f"need the partitioner. {refusal}."
         )
     if platform != "cpu":
+        if "call_exported" in primitives:
+            accelerator.refuse_unrounded_exports(real.module)
         rules = accelerator.lowering_rules(platform)
         options = {**overriding(options, rules), "platforms": ("cpu",)}
     # JAX keeps the module while the jaxpr lives, so to hold that would keep both.
     twin = callbacks.with_equations(jaxpr, jaxpr.eqns)
+
+    host_calls = HostCalls(bool(listeners and listeners.has_partitioned_callback))
 
     def fold_for(spread: SpreadValues) -> Folded:
         source = listeners.for_folding() if listeners else twin
@@ -195,7 +215,9 @@ def _lower(
             with _no_warning_on_donation(options["donated_args"]):
                 lowered = original(name, source, **options)
             return Folded(lowered.module, lowered.host_callbacks, lowered.keepalive)
-        folding = functools.partial(fold, platform=platform)
+        folding = functools.partial(
+            fold, platform=platform, misleads=host_calls.are_misled
+        )
         on_one, spread_results, doubt = _trace(folding, source, options, spread)
         with meshes.no_mesh(), _no_warning_on_donation(options["donated_args"]):
             lowered = original(name, on_one, **_for_one_device(on_one, options))
@@ -215,7 +237,11 @@ def _lower(
         "ragged_all_to_all",
     }
     _programs[real.module] = Program(
-        folded, fold_for, listeners, "cuda" if is_foreign else platform
+        folded,
+        fold_for,
+        listeners,
+        "cuda" if is_foreign else platform,
+        host_calls if primitives & HOST_CALLS else None,
     )
     return real._replace(host_callbacks=list(folded.callbacks))
 

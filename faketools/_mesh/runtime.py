@@ -16,6 +16,7 @@ from faketools._mesh import (
     assembly,
     calls,
     executables,
+    live,
     lowering,
     placement,
 )
@@ -32,6 +33,7 @@ def _apply(fold: lowering.Fold) -> Iterator[None]:
         lowering.lowering_folded(fold),
         executables.compiling_folded(),
         calls.calling_folded(),
+        live.counted_by_device(),
     ):
         yield
 

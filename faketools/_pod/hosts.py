@@ -7,13 +7,12 @@ import jax
 
 from faketools._hardware import start_up
 from faketools._jax.compiled.types import Client
-from faketools._jax.hooks.devices import on_memory_stats
+from faketools._jax.hooks.devices import on_live_arrays, on_memory_stats
 from faketools._jax.hooks.patch import patched, wrapped
 from faketools._jax.lookup import Name
 from faketools._jax.names import Names
 from faketools._pod import array, between_hosts, runs
 
-_LIVE_ARRAYS = Name("lib:xla_client.Client.live_arrays", "Lists a dry run's arrays")
 _CLIENT_ATTRIBUTE = Name("lib:xla_client.Client.__getattr__", "Says what a pod can do")
 _KIND_OF_DEVICES = Name("lib:xla_client.DeviceList.device_kind", "Refuses stand-ins")
 
@@ -33,7 +32,7 @@ def as_first_host() -> Iterator[None]:
             wrapped(_CLIENT_ATTRIBUTE, _attribute),
             wrapped(_KIND_OF_DEVICES, _device_kind),
             on_memory_stats(_memory_stats),
-            wrapped(_LIVE_ARRAYS, _live_arrays),
+            on_live_arrays(_live_arrays),
             # These would wait for a coordinator or for hosts that do not exist.
             start_up.without_waiting(),
             between_hosts.answered_by_this_host(),

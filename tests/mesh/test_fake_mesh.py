@@ -264,3 +264,23 @@ def test_orbax_saves_and_restores_on_another_mesh(grid, tmp_path):
         ft.assert_trees_all_equal(restored, state)
     assert same["b"].sharding == state["b"].sharding
     assert other["b"].sharding == whole
+
+
+def test_live_arrays_are_the_programs_own(grid):
+    gc.collect()
+    before = jax.live_arrays()
+    x = on(grid, "a")
+    arrays = x, jax.jit(jnp.negative)(x), jax.device_put(np.ones(2))
+    new = set(map(id, jax.live_arrays())) - set(map(id, before))
+    assert new == set(map(id, arrays))
+    x.delete()
+    assert len(jax.live_arrays()) == len(before) + 2
+
+
+def test_the_pieces_of_an_array_are_donated_with_it(grid):
+    pieces = [jax.device_put(np.ones(1), device) for device in grid.devices.flat]
+    sharding = jax.NamedSharding(grid, P(("a", "b")))
+    x = jax.make_array_from_single_device_arrays((8,), sharding, pieces)
+    assert pieces[1] + 1 == 2
+    jax.jit(jnp.negative, donate_argnums=0)(x)
+    assert all(piece.is_deleted() for piece in pieces[1:])

@@ -1,5 +1,6 @@
 """`fake_mesh` with a pod's name: identity, start-up, branches and refusals."""
 
+import gc
 import socket
 
 import jax
@@ -180,3 +181,51 @@ def test_a_tpus_options_and_its_tuple_of_many_arguments():
     options = {"xla_tpu_scoped_vmem_limit_kib": 65536}
     first = jax.jit(lambda xs: xs[0] + 1, compiler_options=options, keep_unused=True)
     assert first([np.float32(1)] * 2001) == 2
+
+
+@pytest.mark.fake_mesh("v5e-4")
+def test_memory_in_use_is_that_of_the_live_shards():
+    def in_use():
+        return np.array([d.memory_stats()["bytes_in_use"] for d in jax.devices()])
+
+    gc.collect()
+    before, value = in_use(), np.ones(64, np.float32)
+    split = jax.device_put(value, rows())
+    shared = jax.device_put(split, rows()), split.addressable_data(1)
+    on_host = jax.device_put(value, rows().with_memory_kind("pinned_host"))
+    alone = [jax.device_put(value, jax.devices()[i]) for i in (0, 2)]
+    assert list(in_use() - before) == [320, 64, 320, 64]
+    del split, shared, on_host
+    alone[1].delete()
+    assert list(in_use() - before) == [256, 0, 0, 0]
+    with pytest.raises(KeyError, match="assert_max_memory"):
+        jax.devices()[1].memory_stats()["peak_bytes_in_use"]
+
+
+@pytest.mark.fake_mesh("h100-8")
+def test_the_transfer_guard_sees_reads():
+    split, alone = jax.device_put(np.arange(8.0), rows()), jnp.float32(2)
+    on_cpu = jax.device_put(3.0, jax.devices("cpu")[0])
+    with jax.transfer_guard_device_to_host("disallow"):
+        for read in lambda: np.asarray(split), lambda: float(alone), split.sum().item:
+            with pytest.raises(jax.errors.JaxRuntimeError, match="device-to-host"):
+                read()
+        assert jax.device_get((split, alone))[1] + float(on_cpu) == 5
+        assert split.addressable_data(1).shape == (1,)
+
+
+@pytest.mark.parametrize("platforms", [None, ["cpu", "tpu"]])
+@pytest.mark.fake_mesh("v5e-4")
+def test_an_exported_function_runs_unless_it_would_be_rounded(platforms):
+    def called(function):
+        x = np.full((2, 2), 1.001, np.float32)
+        return jax.export.export(jax.jit(function), platforms=platforms)(x).call(x)
+
+    branch = lambda x: lax.platform_dependent(x, tpu=jnp.negative, cpu=jnp.abs)
+    assert called(branch)[0, 0] < 0
+    with pytest.raises(NotImplementedError, match="highest"):
+        called(lambda x: x @ x)
+    with pytest.raises(NotImplementedError, match="highest"):
+        called(lambda x: lax.conv(x[None, None], x[None, None], (1, 1), "SAME"))
+    with jax.default_matmul_precision("highest"):
+        assert float(called(lambda x: x @ x)[0, 0]) == pytest.approx(2 * 1.001**2)

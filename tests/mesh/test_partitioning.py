@@ -1,5 +1,6 @@
 """Under fake_mesh, XLA's partitioner answers for the program, as on real devices."""
 
+import contextlib
 import logging
 import os
 import re
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from jax.experimental import pallas as pl
+from jax.experimental import checkify, io_callback, pallas as pl
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 from support import run_code
 
 import faketools as ft
 from faketools._hardware import partitioner
+from faketools._jax.releases import single_device_sharding
 
 VALUE = np.arange(64, dtype=np.float32).reshape(8, 8)
 
@@ -293,3 +295,68 @@ def test_a_buffer_that_only_real_devices_reuse_cannot_be_passed_twice():
     x = on("a")
     with pytest.raises(jax.errors.JaxRuntimeError, match="donate"):
         step(x, x)
+
+
+def in_a_map(show, x):
+    jax.shard_map(show, mesh=grid(), in_specs=P(), out_specs=None)(x)
+
+
+def over_another_mesh(show, w, _):
+    row = Mesh(jax.devices(), "d")
+    show(jax.shard_map(lambda w: w, mesh=row, in_specs=P(), out_specs=P("d"))(w))
+
+
+def on_device_two(_, w, __):
+    where = single_device_sharding(jax.devices()[2])
+    io_callback(lambda _: None, None, w, sharding=where)
+
+
+MISLED = {
+    "sum": lambda show, w, x: show((x @ w).sum()),
+    "gathered": lambda show, w, x: show(x * w),
+    "map": lambda show, w, x: in_a_map(show, (x @ w).sum()),
+    "loop": lambda show, w, x: lax.fori_loop(0, 2, lambda _, w: show(w) or w @ x, w),
+    "branch": lambda show, w, x: lax.cond(w[0] > 1, lambda: show(x), lambda: None),
+    "partitioned": lambda _, w, x: jax.debug.callback(len, w, partitioned=True),
+    "another mesh": over_another_mesh,
+    "placed": on_device_two,
+}
+
+
+@pytest.mark.fake_mesh(8)
+@pytest.mark.filterwarnings("ignore:.*involuntary full rematerialization")
+@pytest.mark.parametrize("case", MISLED)
+def test_a_callback_that_real_devices_would_show_other_values_raises(case):
+    show = lambda x: jax.debug.callback(lambda _: None, x)
+    step = jax.jit(lambda by, x: (MISLED[case](show, drifted(by), x), x + 1)[1])
+    step(0, on("a")).block_until_ready()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="at .*test_partitioning.py"):
+        step(1, on("a")).block_until_ready()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()  # It raises the same error, once.
+
+
+@pytest.mark.fake_mesh(8)
+def test_a_callback_sees_the_first_copy_where_nothing_is_mixed():
+    seen = []
+    show = lambda x: jax.debug.callback(lambda x: seen.append(x[0]), x)
+    copies = jax.jit(drifted)()
+    jax.jit(lambda w: show(w * 2))(copies)
+    loss = jax.jit(lambda w, x: show(w) or (x @ w).sum(keepdims=True))(copies, on("a"))
+    jax.effects_barrier()
+    assert seen == [2, 1]
+    with pytest.raises(NotImplementedError, match="copies differ"):
+        jax.jit(show)(loss)
+
+
+@pytest.mark.fake_mesh(8)
+@pytest.mark.parametrize(
+    "check",
+    [ft.assert_tree_all_finite, lambda x: checkify.check(x[0] < np.inf, "not finite")],
+)
+def test_an_assertion_in_jit_sees_every_copy(check):
+    checked = ft.chexify(jax.jit(lambda w, pole: check(1 / (w - pole))), False)
+    copies = jax.jit(drifted)()
+    checked(copies, 9.0)
+    with pytest.raises(Exception, match="not finite"):
+        checked(copies, 3.0)

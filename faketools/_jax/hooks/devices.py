@@ -18,8 +18,11 @@ from faketools._jax.compiled.types import Client
 from faketools._jax.config import global_setting
 from faketools._jax.hooks.patch import Wrapper, changed, patched, wrapped
 from faketools._jax.hooks.settings import start_up_options_accepted
+from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
 from faketools._util.shared_patch import SharedPatch
+
+_LIVE_ARRAYS = Name("lib:xla_client.Client.live_arrays", "Lists arrays on stand-ins")
 
 # A client costs a few threads for each device, and lives while code compiled for it
 # is cached. So clients are reused, and there is a limit to how many are kept.
@@ -90,6 +93,11 @@ def on_memory_stats(
 ) -> AbstractContextManager[None]:
     """`subscriber(read, device)` answers `device.memory_stats()`."""
     return wrapped(Names.device_memory_stats, subscriber, innermost=runtime)
+
+
+def on_live_arrays(subscriber: Wrapper) -> AbstractContextManager[None]:
+    """`subscriber(read, client)` answers `client.live_arrays()`."""
+    return wrapped(_LIVE_ARRAYS, subscriber)
 
 
 def backends_started() -> bool:

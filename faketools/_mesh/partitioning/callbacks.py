@@ -44,6 +44,10 @@ class Listeners:
         """Whether `for_folding` has changed since the program was lowered."""
         return any(rule.answer for rule in self._rules)
 
+    @property
+    def has_partitioned_callback(self) -> bool:
+        return bool(self._on_whole_arrays)
+
     def for_folding(self) -> Jaxpr:
         return _rewritten(self.jaxpr, self._as_heard, in_maps=True)
 

@@ -79,6 +79,12 @@ class Decisions:
             return lambda _: is_split
         return exchanges.results_after(self.program.get_hlo_text()).__contains__
 
+    @functools.cached_property
+    def adds_a_collective(self) -> bool:
+        if not self._is_split or self.refusal:
+            return self._is_split
+        return exchanges.has_any(self.program.get_hlo_text())
+
 
 def _donated(program: Partitioned, module: Module) -> frozenset[int]:
     if TAKES_EVERY_DONOR:

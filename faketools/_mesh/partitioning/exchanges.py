@@ -18,6 +18,12 @@ _PRIMITIVES = {
 }
 
 
+def has_any(text: str) -> bool:
+    [module] = hlo.parse(text)
+    scopes = module.computations.values()
+    return any(_is_added(each, scope) for scope in scopes for each in scope.values())
+
+
 def results_after(text: str) -> set[int]:
     """Takes a compiled program's text. A loop or a call counts as one operation."""
     [module] = hlo.parse(text)

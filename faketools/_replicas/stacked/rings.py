@@ -52,7 +52,7 @@ def histories_of(
     makers = {
         equation.outvars[0]: equation for equation in body.eqns if equation.outvars
     }
-    outputs, found = body.outvars[len(start) :], {}
+    outputs, found = body.outvars[len(start) :], dict[int, History]()
     carries = zip(start, body.invars[constants:], body.outvars, strict=False)
     for first, before, after in carries:
         indices = [i for i, output in enumerate(outputs) if output is before]

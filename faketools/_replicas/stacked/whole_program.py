@@ -5,9 +5,11 @@ are JAX's own. Here its shardings are dropped, and each `shard_map` is cut into 
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import AbstractMesh
 
 from faketools._jax import jaxprs, meshes
@@ -18,9 +20,22 @@ from faketools._replicas.stacked import blocks, control_flow
 from faketools._replicas.stacked.interpreter import Interpreter
 from faketools._replicas.stacked.messages import Messages
 from faketools._replicas.stacked.sums import Products
-from faketools._replicas.stacked.values import Axis, Stacked, axes_of
+from faketools._replicas.stacked.values import (
+    Axis,
+    Stacked,
+    axes_of,
+    in_order,
+    whole_axes,
+)
+from faketools._util.prng_keys import is_key
 
 _NO_MAP = Grid(AbstractMesh((), ()))
+# An assertion looks at every device's copy. A callback is given the first device's.
+_CHECKS = frozenset({"check", "faketools_check"})
+HOST_CALLS = _CHECKS | {"debug_callback", "debug_print", "io_callback", "pure_callback"}
+
+# A value, and the axes along which its copies may differ.
+Copies = tuple[Stacked, Sequence[Axis]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,12 +46,16 @@ class Drift:
     long as the partitioner does not share that work out among them.
     """
 
-    # Whether copies went into an operation that could be shared out.
-    is_computed_with: bool = False
-    # Whether copies from one mesh went into a `shard_map` over another.
-    is_lost: bool = False
+    # Asked when the program runs: whether a host call would see other values on real
+    # devices, given whether the copies that it takes have been computed with.
+    misleads: Callable[[bool], bool] = bool
+    # The primitives that took copies, and whose work could be shared out.
+    uses: set[str] = dataclasses.field(default_factory=set)
+    # For each time that copies from one mesh went into a `shard_map` over another,
+    # whether they differ in fact.
+    lost: list[jax.Array | bool] = dataclasses.field(default_factory=list)
     # The values in which copies first appear, each with the axes of its copies.
-    sources: list[tuple[Stacked, list[Axis]]] = dataclasses.field(default_factory=list)
+    sources: list[Copies] = dataclasses.field(default_factory=list)
     # A value from any other trace, as of a loop's body, cannot be kept.
     trace: object = dataclasses.field(default_factory=lambda: private.trace_ctx.trace)
 
@@ -49,16 +68,60 @@ class _Watching(Interpreter):
         self, equation: Equation, args: list[Stacked], products: Products
     ) -> list[Stacked]:
         name, drift = equation.primitive.name, self.drift
-        results = super()._apply(equation, args, products)
-        copies = {a for _, axes in self._copies(args, equation.invars) for a in axes}
+        given = self._copies(args, equation.invars)
+        copies = {axis for _, axes in given for axis in axes}
         if name == "shard_map":
             mesh = equation.params["mesh"]
-            drift.is_lost |= not copies <= set(axes_of(mesh, mesh.axis_names))
-        elif name not in control_flow.RULES:
-            if copies and any(value.shape for value in (*args, *results)):
-                drift.is_computed_with = True
-            return results
-        return self._noted(equation, results)
+            if not copies <= set(axes_of(mesh, mesh.axis_names)):
+                drift.lost.append(not self._is_outermost or any_differ(given))
+        if not self.grid.sizes and name not in control_flow.RULES:
+            self._guard_host_call(equation, given)
+        results = super()._apply(equation, args, products)
+        if name == "shard_map" or name in control_flow.RULES:
+            return self._noted(equation, results)
+        computes = copies and (results or name not in HOST_CALLS)
+        if computes and any(value.shape for value in (*args, *results)):
+            drift.uses.add(name)
+        return results
+
+    def _local(self, equation: Equation, args: list[Stacked]) -> list[Stacked]:
+        if equation.primitive.name not in _CHECKS:
+            return super()._local(equation, args)
+        return self._one_by_one(
+            equation, args, in_order({*self.axes, *whole_axes(args)})
+        )
+
+    def _guard_host_call(self, equation: Equation, copies: list[Copies]) -> None:
+        """Raises at run time, where real devices might show the host other values."""
+        drift, inner = self.drift, jaxprs.inner_jaxprs(equation.params)
+        branches = [] if self.active is None else [(self.active, self.active.axes)]
+        if not (copies or drift.lost or any(axes for _, axes in branches)):
+            return
+        inside = (each for jaxpr in inner for each in jaxprs.equations(jaxpr))
+        calls = (x for x in (equation, *inside) if x.primitive.name in HOST_CALLS)
+        if (call := next(calls, None)) is None:
+            return
+        # A later operation counts only in a loop, whose next turn comes back here.
+        uses = [*drift.uses] if self._is_outermost else drift.uses
+        is_placed = call.params.get("sharding") is not None
+        line, misleads = jaxprs.source_line(call.source_info), drift.misleads
+
+        def refuse(is_sure: jax.Array) -> None:
+            if is_sure or is_placed or misleads(bool(uses)):
+                raise NotImplementedError(
+                    f"fake_mesh does not know what the callback or assertion at {line} "
+                    "would be given. Its values come from an array whose copies "
+                    "differ between devices, as after check_vma=False. Find that array "
+                    "with assert_replicas_equal, or use fake_devices."
+                )
+
+        is_sure = jnp.array([any_differ(branches), *drift.lost]).any()
+        report = lambda: jax.debug.callback(refuse, is_sure)
+        lax.cond(is_sure | any_differ(copies), report, lambda: None)
+
+    @property
+    def _is_outermost(self) -> bool:
+        return private.trace_ctx.trace is self.drift.trace
 
     def _call(
         self,
@@ -71,18 +134,34 @@ class _Watching(Interpreter):
         return self._noted(equation, results)  # It may have had a trace of its own.
 
     def _noted(self, equation: Equation, results: list[Stacked]) -> list[Stacked]:
-        if private.trace_ctx.trace is self.drift.trace:
+        if self._is_outermost:
             self.drift.sources += self._copies(results, equation.outvars)
         return results
 
     def _copies(
         self, values: Sequence[Stacked], atoms: Sequence[jaxprs.Atom]
-    ) -> list[tuple[Stacked, list[Axis]]]:
+    ) -> list[Copies]:
         return [
             (value, axes)
             for value, atom in zip(values, atoms, strict=True)
             if value.axes and (axes := blocks.copy_axes(value, atom.aval, self.axes))
         ]
+
+
+def any_differ(copies: Sequence[Copies]) -> jax.Array:
+    """Whether any of the values differs in fact along its axes."""
+    flags = (_differs(value, axes) for value, axes in copies if axes)
+    return jnp.array([False, *flags]).any()
+
+
+def _differs(value: Stacked, along: Sequence[Axis]) -> jax.Array:
+    if value.array.dtype == jax.dtypes.float0:
+        return jnp.array(False)
+    if is_key(value.array):
+        value = Stacked(jax.random.key_data(value.array), value.axes)
+    axes = whole_axes([value])
+    each, first = value.over(axes), value.without(along).over(axes)
+    return ~(lax.eq(each, first) | (jnp.isnan(each) & jnp.isnan(first))).all()
 
 
 def evaluate(
