@@ -146,17 +146,18 @@ def test_ragged_paged_attention(dtype):
     np.testing.assert_allclose(np.float32(found), np.float32(wanted), atol=0.02)
 
 
-@pytest.mark.parametrize("simulated", [False, True])
+@pytest.mark.parametrize("simulated_cores", [0, 1, 2])
 @pytest.mark.parametrize(("precision", "value"), [(None, 1), ("highest", 1 + 2**-9)])
-def test_products_are_rounded(simulated, precision, value):
+def test_products_are_rounded(simulated_cores, precision, value):
     def kernel(x, out):
-        if simulated:
+        if simulated_cores:
             pltpu.sync_copy(x, out)
         out[...] = jnp.dot(x[...], jnp.ones((128, 128)) / 128, precision=precision)
 
-    assert (
-        pl.pallas_call(kernel, TILE)(np.full((8, 128), 1 + 2**-9, "f"))[0, 0] == value
-    )
+    order = "parallel" if simulated_cores == 2 else "arbitrary"
+    options = pltpu.CompilerParams(dimension_semantics=(order,))
+    call = in_blocks(kernel, lambda i: i, lambda i: i, compiler_params=options)
+    np.testing.assert_array_equal(call(np.full((32, 128), 1 + 2**-9, "f")), value)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int16", "uint32"])
@@ -258,13 +259,14 @@ def test_a_debug_check_raises_when_checks_are_on():
         fails("the start is too late", at, 8, kernel)
 
 
-def in_blocks(kernel, read, written, mode=None):
+def in_blocks(kernel, read, written, mode=None, **options):
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((32, 128), "f"),
         grid=(4,),
         in_specs=[pl.BlockSpec((8, 128), lambda i: (read(i), 0))],
         out_specs=pl.BlockSpec((8, 128), lambda i: (written(i), 0), pipeline_mode=mode),
+        **options,
     )
 
 

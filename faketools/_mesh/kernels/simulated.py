@@ -199,8 +199,9 @@ class _Simulation:
         """Or a core's thread would compile for the stand-ins, which are busy."""
         devices = self._client.devices()
         device = devices[next(turns) // _CORES_PER_CPU % len(devices)]
-        with jax.default_device(device), uncounted():
-            original(*map(_on_the_host, args))
+        body, constants, *operands = args
+        with jax.default_device(self._host), uncounted():
+            original(body, constants, *jax.device_put(operands, device))
 
     @contextlib.contextmanager
     def _rounding(self) -> Iterator[None]:
@@ -258,10 +259,6 @@ class _Simulation:
         text, line = str(error).rstrip(" ."), getattr(self._thread, "line", "")
         self._failures.append(text if line in text else f"at {line}: {text}")
         return original(memory, error, *args, **options)
-
-
-def _on_the_host(value: object) -> object:
-    return np.asarray(value) if isinstance(value, jax.Array) else value
 
 
 def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
