@@ -10,24 +10,20 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from faketools._errors import NoDataError
+from faketools._jax.hooks.patch import patched
+from faketools._jax.names import Names
 from faketools._pod import runs
 from faketools._pod.known import made_up
 
 
 @contextlib.contextmanager
 def answered_by_this_host() -> Iterator[None]:
-    pairs = (
-        (multihost_utils.broadcast_one_to_all, _broadcast_one_to_all),
-        (multihost_utils.assert_equal, _assert_equal),
-    )
-    # `hooks.patch` restores through an object's dict, where a function's code is not.
-    with contextlib.ExitStack() as stack:
-        for function, ours in pairs:
-            stack.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = ours.__code__
+    with (
+        patched(Names.broadcast_code, _broadcast_one_to_all.__code__),
+        patched(Names.assert_equal_code, _assert_equal.__code__),
+    ):
         yield
 
 

@@ -10,6 +10,7 @@ beforehand may be another feature's change, which it would keep alive.
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
@@ -96,6 +97,8 @@ def changed(
 
     def find() -> _Place:
         original = vars(owner).get(name, _ABSENT)
+        if inspect.isdatadescriptor(getattr(type(owner), name, None)):
+            original = getattr(owner, name)  # It is the owner's own, but in no dict.
         base = getattr(owner, name, _ABSENT) if original is _ABSENT else original
         if base is _ABSENT and not is_new:
             raise unsupported(str(place))
