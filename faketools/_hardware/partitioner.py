@@ -22,8 +22,8 @@ from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._util.arguments import MAX_DEVICES
 
-_DISTRIBUTED_CLIENT = Name(
-    "lib:_jax.get_distributed_runtime_client", "Lets a CPU compile for many devices"
+_MPI_COLLECTIVES = Name(
+    "lib:_jax.make_mpi_collectives", "Lets a CPU compile for many devices"
 )
 _COST_ANALYSIS = Name(
     "lib:_jax.hlo_module_cost_analysis", "Counts a partitioned program's operations"
@@ -171,13 +171,9 @@ def _client(*, many: bool) -> Client:
     if not many:
         return make_cpu_client(1)
     # XLA takes devices beyond MAX_DEVICES for other processes', and refuses those
-    # unless the client has collectives. These bind to loopback, and are never
-    # connected: that would happen when a program runs.
-    unconnected = _DISTRIBUTED_CLIENT.value(
-        "127.0.0.1:0", 0, shutdown_on_destruction=False
-    )
-    collectives = private.make_gloo_tcp_collectives(unconnected, hostname="127.0.0.1")
-    return make_cpu_client(1, collectives=collectives)
+    # unless the client has collectives. MPI's are never started, so they need no
+    # library. Gloo's would open a socket, and fail where there is no loopback.
+    return make_cpu_client(1, collectives=_MPI_COLLECTIVES.value())
 
 
 def _client_with(count: int) -> Client:
