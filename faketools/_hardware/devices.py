@@ -46,6 +46,7 @@ _stand_ins = weakref.WeakValueDictionary[tuple[jax.Device, int], "StandIn"]()
 class _Thread(threading.local):
     # What every device says that it is, in this thread alone.
     chip: Chip | None = None
+    only_lowers = False
 
 
 _thread = _Thread()
@@ -193,6 +194,20 @@ def answering_as(chip: Chip | None) -> Iterator[None]:
             yield
     finally:
         _thread.chip = before
+
+
+@contextlib.contextmanager
+def never_to_run() -> Iterator[None]:
+    """Says that what this thread lowers will not run, so no fake need prepare that."""
+    before, _thread.only_lowers = _thread.only_lowers, True
+    try:
+        yield
+    finally:
+        _thread.only_lowers = before
+
+
+def only_lowers() -> bool:
+    return _thread.only_lowers
 
 
 def _shown(hardware: Hardware) -> Hardware:

@@ -22,9 +22,6 @@ from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._util.arguments import MAX_DEVICES
 
-_MPI_COLLECTIVES = Name(
-    "lib:_jax.make_mpi_collectives", "Lets a CPU compile for many devices"
-)
 _COST_ANALYSIS = Name(
     "lib:_jax.hlo_module_cost_analysis", "Counts a partitioned program's operations"
 )
@@ -173,7 +170,7 @@ def _client(*, many: bool) -> Client:
     # XLA takes devices beyond MAX_DEVICES for other processes', and refuses those
     # unless the client has collectives. MPI's are never started, so they need no
     # library. Gloo's would open a socket, and fail where there is no loopback.
-    return make_cpu_client(1, collectives=_MPI_COLLECTIVES.value())
+    return make_cpu_client(1, collectives=private.make_mpi_collectives())
 
 
 def _client_with(count: int) -> Client:

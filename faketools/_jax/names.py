@@ -305,7 +305,7 @@ class Names:
     OpSharding = Name("lib:xla_client.OpSharding", "XLA's kinds of subgroup")
     make_args_info = Name("stages:make_args_info", "Makes a `Compiled` for a call through jit")
     ir_context = Name("interpreters.mlir:make_ir_context", "Parses a module")
-    distributed_client = Name("lib:_jax.get_distributed_runtime_client", "Lets a CPU compile for many devices")
+    make_mpi_collectives = Name("lib:_jax.make_mpi_collectives", "Lets a CPU compile for many devices")
     custom_call_targets = Name("lib:xla_client.custom_call_targets", "Finds a handler that takes any operands")
 
     # Kernels.

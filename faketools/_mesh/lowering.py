@@ -14,7 +14,7 @@ import jax
 
 from faketools._errors import UnsupportedJaxError
 from faketools._hardware import partitioner
-from faketools._hardware.devices import hardware_of
+from faketools._hardware.devices import hardware_of, only_lowers
 from faketools._jax import jaxprs, meshes
 from faketools._jax.compiled.types import LoweringResult, Module
 from faketools._jax.hooks.lowering import Rules, on_lowering, overriding
@@ -176,6 +176,7 @@ def _lower(
     if (
         tuple(options["platforms"]) != (platform,)
         or options["lowering_parameters"].for_export
+        or only_lowers()
         # Anything else is a custom_partitioning's rule, lowered for the partitioner.
         or not isinstance(options["axis_context"], private.ShardingContext)
     ):

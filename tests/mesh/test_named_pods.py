@@ -229,3 +229,12 @@ def test_an_exported_function_runs_unless_it_would_be_rounded(platforms):
         called(lambda x: lax.conv(x[None, None], x[None, None], (1, 1), "SAME"))
     with jax.default_matmul_precision("highest"):
         assert float(called(lambda x: x @ x)[0, 0]) == pytest.approx(2 * 1.001**2)
+
+
+@pytest.mark.fake_mesh("v5e-4")
+def test_what_the_fake_cannot_run_still_lowers_for_the_accelerator():
+    x = jnp.ones((2, 2))
+    call = jax.jit(jax.export.export(jax.jit(lambda x: x @ x))(x).call)
+    ft.assert_lowers_for(call, x, platforms="tpu")
+    with pytest.raises(NotImplementedError, match="highest"):
+        call(x)

@@ -78,7 +78,8 @@ def assert_lowers_for(
             with _as_on(name):
                 traced = cast(Traced, dataclasses.replace(call).stage)
             programs.append(traced.jaxpr)
-            with _as_on(name):  # Again, since tracing may have imported Pallas.
+            # Again, since tracing may have imported Pallas.
+            with _as_on(name), devices.never_to_run():
                 traced.lower(lowering_platforms=(name,))
         except (Warning, UnsupportedJaxError):  # Neither is about the platform.
             raise
