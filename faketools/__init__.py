@@ -149,6 +149,7 @@ if TYPE_CHECKING:
         fake_devices as fake_devices,
         set_n_cpu_devices as set_n_cpu_devices,
     )
+    from faketools._equivalence.equivalent import assert_equivalent as assert_equivalent
     from faketools._equivalence.mesh_invariance import (
         assert_mesh_invariant as assert_mesh_invariant,
     )
@@ -226,6 +227,10 @@ if TYPE_CHECKING:
         all_variants as all_variants,
         variants as variants,
     )
+    from faketools._training.gradient_flow import (
+        assert_gradients_flow as assert_gradients_flow,
+    )
+    from faketools._training.leaks import assert_no_leak as assert_no_leak
     from faketools._util.lifecycle import Fake as Fake
 
 
@@ -234,7 +239,9 @@ _NEWER_FEATURES = frozenset(
     {
         "assert_collectives",
         "assert_donated",
+        "assert_equivalent",
         "assert_executable_portable",
+        "assert_gradients_flow",
         "assert_hosts_agree",
         "assert_layout",
         "assert_layout_preserved",
@@ -244,6 +251,7 @@ _NEWER_FEATURES = frozenset(
         "assert_max_memory",
         "assert_mesh_invariant",
         "assert_no_host_sync",
+        "assert_no_leak",
         "assert_replicas_equal",
         "assert_shards_differ",
         "assert_tree_is_partitioned",

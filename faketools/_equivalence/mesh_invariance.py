@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.placement.sharding_text import axis_names
 from faketools._equivalence import results, verdict
+from faketools._equivalence.first_line.report import NO_LINE, Side, first_line
 from faketools._equivalence.mesh_use import MeshUse, maps_follow_the_context
 from faketools._equivalence.results import Result, Tolerance, Watch, unwatched
 from faketools._hardware import description, names
@@ -46,7 +47,8 @@ def assert_mesh_invariant(
     It catches a missing `psum`, a ring that turns the wrong way, and noise that
     depends on the sharding. Each call runs under `fake_mesh` and `jax.set_mesh`. The
     reference is the mesh with the same axes, all of size 1. Every device's copy of a
-    result is compared, and a NaN fails. After a failure each axis is tried alone.
+    result is compared, and a NaN fails. After a failure each axis is tried alone,
+    and the first operation whose inputs agree and whose results do not is named.
 
     Args:
         fn: Makes its own inputs, and returns a tree of arrays and numbers. Leaves
@@ -65,7 +67,7 @@ def assert_mesh_invariant(
         **options: The options that every assertion takes.
 
     Raises:
-        AssertionError: If a result differs. It names the leaves and the axes at fault.
+        AssertionError: If a result differs. It names the leaves, axes and line.
         MisuseError: If no mesh has two devices, or `fn` splits nothing over them, or
             returns nothing to compare.
 
@@ -89,7 +91,14 @@ def assert_mesh_invariant(
     trials = _Trials(fn, axis_types, hardware, Tolerance.checked(rtol, atol))
     use = MeshUse()
     for shape in shapes:
-        judge, rows = trials, trials.differences(shape, use)
+        try:
+            judge, rows = trials, trials.differences(shape, use)
+        except NotImplementedError as error:
+            # `fake_mesh` refuses `float(loss)` if that comes from copies that differ.
+            if (line := _first_line(trials, shape, [])).startswith(NO_LINE):
+                raise
+            summary = f"fn reads a value that is not defined on {_text(shape)}"
+            raise Failure(summary, f"  {error}", line) from error
         if rows and hardware is not None:
             judge, rows = _apart_from_rounded_products(trials, shape)
         if rows:
@@ -98,7 +107,7 @@ def assert_mesh_invariant(
                 f"{len(rows)} of {count} leaves differ between {_text(shape)} and one "
                 "device",
                 *table(rows, len(rows)),
-                _diagnosis(judge, shape),
+                _diagnosis(judge, shape, [path for path, _, _ in rows]),
             )
     if not use.seen:
         raise Misuse(
@@ -210,7 +219,7 @@ class _Trials:
                         f"assert_mesh_invariant: this was on {_text(shape)}."
                     )
                     raise
-            return results.read(result, "fn")
+            return results.read(result, "fn", may_be_lost=mesh.size > 1)
 
 
 def _one_device(shape: _Shape) -> dict[str, int]:
@@ -232,8 +241,8 @@ def _make_mesh(shape: _Shape, types: tuple[AxisType, ...] | None) -> Mesh:
     return Mesh(devices, tuple(shape), types or (AxisType.Explicit,) * len(shape))
 
 
-def _diagnosis(trials: _Trials, shape: _Shape) -> str:
-    """Tries each axis alone, to say which one breaks the result."""
+def _diagnosis(trials: _Trials, shape: _Shape, paths: list[str]) -> str:
+    """Says which axis alone breaks the results at `paths`, and at which line."""
     one_device = _one_device(shape)
     if results.has_nan(trials.reference(shape)):
         return "The result has a NaN even on one device."
@@ -260,4 +269,13 @@ def _diagnosis(trials: _Trials, shape: _Shape) -> str:
         text = "No axis was seen to break the result alone."
     else:
         text = "No axis breaks the result alone, only several together."
-    return "\n".join([text, *errors])
+    # The fewer devices, the quicker it is to keep all values.
+    smaller = one_device | {bad[0]: shape[bad[0]]} if len(bad) == 1 else shape
+    return "\n".join([text, *errors, _first_line(trials, smaller, paths)])
+
+
+def _first_line(trials: _Trials, shape: _Shape, paths: list[str]) -> str:
+    split = {name: size for name, size in shape.items() if size > 1}
+    got = Side(functools.partial(trials.run, shape), f"on {_text(split)}")
+    wanted = Side(functools.partial(trials.run, _one_device(shape)), "on one device")
+    return first_line(got, wanted, paths, trials.tolerance, padded=False)

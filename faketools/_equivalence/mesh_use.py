@@ -35,7 +35,7 @@ def maps_follow_the_context() -> Iterator[None]:
     ) -> object:
         now = jax.sharding.get_abstract_mesh()
         if isinstance(mesh, AbstractMesh) and not now.empty and mesh != now:
-            mesh, names = None, frozenset() if names == {*mesh.axis_names} else names
+            return real(None, set() if names == {*mesh.axis_names} else names, *rest)
         return real(mesh, names, *rest)
 
     with wrapped(_SHARD_MAP_CHECKS, checks):
@@ -85,7 +85,9 @@ def _splits(equation: Equation) -> bool:
     if axes := params.get("newly_manual_axes"):  # A shard_map.
         sizes = params["mesh"].shape
         specs = *params["in_specs"], *params["out_specs"]
-        used = [partitions(spec) for spec in specs if isinstance(spec, jax.P)]
+        used: list[object] = [
+            partitions(spec) for spec in specs if isinstance(spec, jax.P)
+        ]
         used += [[e.name for e in params["jaxpr"].effects if hasattr(e, "name")]]
         return any(sizes[name] > 1 for name in axes & {*jax.tree.leaves(used)})
     types = [v.aval for v in equation.outvars]

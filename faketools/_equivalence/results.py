@@ -11,7 +11,7 @@ import numpy as np
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Misuse
 from faketools._asserts.compare import device_copies, mismatches
-from faketools._asserts.compare.device_copies import Copy, Parts
+from faketools._asserts.compare.device_copies import Copy, Parts, Region
 from faketools._asserts.compare.rules import (
     Close,
     Values,
@@ -20,7 +20,7 @@ from faketools._asserts.compare.rules import (
     widened,
 )
 from faketools._asserts.placement.readable import why_unreadable
-from faketools._jax.unknowns import Aspect
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.text import describe
 
 # The default tolerance asks that this share of a dtype's digits agree.
@@ -36,17 +36,22 @@ class Leaf(NamedTuple):
     parts: Parts
     # The spacing of its floats at 1, or 0 if it holds none.
     precision: float
+    # Whether `fake_mesh` has no values for it, since it comes from copies that differ.
+    is_lost: bool = False
 
     def whole(self) -> Values:
         """Returns the first copy of each part, joined."""
         first = next(iter(self.parts.values()))[0].value
         if len(self.parts) == 1:
             return first
-        shape = np.max([[stop for _, stop in region] for region in self.parts], axis=0)
-        joined = np.zeros(shape, first.dtype)
+        joined = np.zeros([stop for _, stop in max(self.parts)], first.dtype)
         for region, copies in self.parts.items():
-            joined[tuple(slice(*ends) for ends in region)] = copies[0].value
+            joined[index_of(region)] = copies[0].value
         return joined
+
+
+def index_of(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(*ends) for ends in region)
 
 
 Result = Mapping[str, Leaf]
@@ -71,16 +76,23 @@ def by_path(tree: object) -> dict[str, object]:
     return found
 
 
-def read(result: object, function: str) -> Result:
+def why_lost(leaf: object) -> str:
+    return why_unknown(leaf, Aspect.VALUES) or why_unknown(leaf, Aspect.COPIES) or ""
+
+
+def read(result: object, function: str, *, may_be_lost: bool = False) -> Result:
     flat = {i: x for i, x in enumerate(leaves.measured(result)) if x is not None}
     if problems := {i: text for i, x in flat.items() if (text := why_unreadable(x))}:
         verdict = f"of the result of {function} cannot be read"
         raise Misuse(str(leaves.failure(result, problems, verdict)))
-    leaves.refuse_unknown(result, Aspect.VALUES, Aspect.COPIES)
+    if not may_be_lost:
+        leaves.refuse_unknown(result, Aspect.VALUES, Aspect.COPIES)
     return {path: _read_leaf(leaf) for path, leaf in by_path(result).items()}
 
 
 def _read_leaf(leaf: object) -> Leaf:
+    if why_lost(leaf):
+        return Leaf(describe(leaf), {}, 0.0, is_lost=True)
     array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
     # Copied, since a later call of the function may donate or change it.
     parts = {
@@ -139,6 +151,13 @@ def mismatch(rule: Close, got: Leaf, wanted: Leaf) -> str:
     found = mismatches.find(rule, [got.parts, wanted.parts])
     limits = f"rtol={rule.rtol:.2g}, atol={rule.atol:.2g}"
     return found.text(0, limits if rule.rtol or rule.atol else "") if found else ""
+
+
+def are_same(got: Result, wanted: Result, tolerance: Tolerance) -> bool:
+    pairs = [(got[path], leaf) for path, leaf in wanted.items() if path in got]
+    return len(got) == len(pairs) == len(wanted) and not any(
+        a.type != b.type or mismatch(tolerance.rule(a, b), a, b) for a, b in pairs
+    )
 
 
 @np.errstate(all="ignore")

@@ -36,6 +36,8 @@ def differences(
             problem = f"{'missing' if path in wanted else 'only'} {where}"
         elif got[path].type != leaf.type:
             problem = f"is {got[path].type} {where}"
+        elif got[path].is_lost:
+            problem = "is computed from an array whose copies differ between devices"
         else:
             rules[path] = tolerance.rule(got[path], leaf)
             problem = results.mismatch(rules[path], got[path], leaf)
@@ -60,7 +62,7 @@ def _beyond_rounding(
     reference = widened(wanted.whole())
     gap = np.zeros(reference.shape)
     for region, copies in got.parts.items():
-        cut = (*(slice(*ends) for ends in region), ...)
+        cut = results.index_of(region)
         for copy in copies:
             gap[cut] = np.fmax(gap[cut], np.abs(widened(copy.value) - reference[cut]))
     doubtful = gap > max(rule.rtol, rule.rtol**0.5) * np.abs(reference)
@@ -90,7 +92,7 @@ def _beyond_rounding(
 def _only(leaf: Leaf, chosen: Values) -> Leaf:
     parts = {}
     for region, copies in leaf.parts.items():
-        keep = chosen[tuple(slice(*ends) for ends in region)]
+        keep = chosen[results.index_of(region)]
         values = (np.where(keep, c.value, np.zeros_like(c.value)) for c in copies)
         pairs = zip(copies, values, strict=True)
         parts[region] = [dataclasses.replace(c, value=value) for c, value in pairs]

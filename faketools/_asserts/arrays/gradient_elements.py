@@ -35,7 +35,7 @@ from faketools._jax.types import Jaxpr
 _MAX_ELEMENTS = 5000  # The smallest leaves are taken whole, up to this many in all.
 _SAMPLE = 8  # Elements that are tried of each other leaf.
 _MAX_BATCH = 256
-_MIN_BATCH = 16  # For fewer probes, calls are cheaper than compiling a batch.
+_MIN_BATCH = 6  # For fewer probes, calls are cheaper than compiling a batch.
 _BATCH_ELEMENTS = 1 << 24  # Bounds the intermediate values of a batch.
 # Each is a multiple of the ideal step, and says whether it scales with the element.
 _STEPS = (1, True), (4.3, False), (1 / 17, True), (1 / 7.3, False), (21, True)
@@ -176,7 +176,7 @@ class _Subject:
     def claims(self, mode: str, probes: list[Probe]) -> tuple[np.ndarray, float]:
         """Returns the slope that autodiff gives each probe, and its precision."""
 
-        def gradient(*point: jax.Array) -> Arrays:
+        def gradient(*point: jax.Array | np.ndarray) -> Arrays:
             outputs, pull_back = jax.vjp(self._f, *point)
             pairs = zip(self._weights, outputs, strict=True)
             return list(pull_back([w.astype(y.dtype) for w, y in pairs]))
@@ -287,14 +287,18 @@ def _narrowed_to(program: Jaxpr) -> float:
     found = [0.0]
     for equation in jaxprs.equations(program):
         given = [v.aval for v in equation.invars if not getattr(v.aval, "weak_type", 1)]
-        spacings = [each for aval in given if (each := _eps(aval.dtype))]
-        made = (_eps(getattr(v.aval, "dtype", bool)) for v in equation.outvars)
+        spacings = [
+            each for aval in given if (each := _eps(getattr(aval, "dtype", None)))
+        ]
+        made = (_eps(getattr(v.aval, "dtype", None)) for v in equation.outvars)
         found += [each for each in made if each > min(spacings, default=1)]
     return max(found)
 
 
-def _eps(dtype: np.dtype) -> float:
-    return float(float_info(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0.0
+def _eps(dtype: object) -> float:
+    if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.inexact):
+        return float(float_info(dtype).eps)
+    return 0.0
 
 
 def _moved(

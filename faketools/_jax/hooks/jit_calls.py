@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from faketools._jax.hooks.patch import wrapped
+from faketools._jax.hooks.patch import Wrapper, wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.types import Jaxpr
 
@@ -24,8 +24,9 @@ Proceed = Callable[[Sequence[object]], Sequence[jax.Array]]
 Subscriber = Callable[[Proceed, JitCall], Sequence[jax.Array]]
 
 
-@contextlib.contextmanager
-def on_jit_call(subscriber: Subscriber, *, every_call: bool) -> Iterator[None]:
+def on_jit_call(
+    subscriber: Subscriber, *, every_call: bool
+) -> contextlib.AbstractContextManager[None]:
     """`subscriber(proceed, call)` returns the results, as `proceed(call.args)` does.
 
     Without `every_call` it sees each program's first call, and jit's fast path takes
@@ -38,17 +39,22 @@ def on_jit_call(subscriber: Subscriber, *, every_call: bool) -> Iterator[None]:
         for_fast_path: list[object] = [None, None, []]
 
         def proceed(args: Sequence[object]) -> Sequence[jax.Array]:
-            results: Sequence[jax.Array]
             results, *rest = real(*args, **params)
             if not every_call:
                 for_fast_path[:] = rest
-            return results
+            return list(results)
 
         shardings = params["in_shardings"], params["out_shardings"]
         call = JitCall(params["name"], params["jaxpr"], args, *shardings)
         return subscriber(proceed, call), *for_fast_path
 
-    with wrapped(Names.run_jitted, run):
+    return on_run(run)
+
+
+@contextlib.contextmanager
+def on_run(wrapper: Wrapper) -> Iterator[None]:
+    """Wraps JAX's own function, which each program's next call then passes through."""
+    with wrapped(Names.run_jitted, wrapper):
         private.fast_paths.clear()  # Nothing is compiled again for this.
         private.fast_paths_with_options.clear()
         private.PjitFunctionCache.clear_all()

@@ -13,9 +13,9 @@ from faketools._jax.compiled.callbacks import functions_behind, host_callbacks
 from faketools._jax.compiled.fake_programs import replica_slices
 from faketools._jax.hooks import host_sync, launching, transfers
 from faketools._jax.hooks.array_type import StandInArray
+from faketools._jax.hooks.jit_calls import on_run
 from faketools._jax.hooks.patch import Wrapper, wrapped
 from faketools._jax.lookup import Name
-from faketools._jax.names import Names, private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.tracing import is_staging
 from faketools._util.frames import user_location
@@ -153,13 +153,9 @@ def _hooks(_: Syncs) -> Iterator[None]:
         transfers.on_device_put(_on_device_put),
         wrapped(_DEBUG_CALLBACK_BIND, _on_callback),
         wrapped(_DEBUG_PRINT_BIND, _on_callback),
-        wrapped(Names.run_jitted, _on_jitted_call),
+        on_run(_on_jitted_call),
         launching.on_compiled_call(_on_compiled_call),
     ):
-        # Each function's next call then passes through Python. Nothing is recompiled.
-        private.fast_paths.clear()
-        private.fast_paths_with_options.clear()
-        private.PjitFunctionCache.clear_all()
         yield
 
 

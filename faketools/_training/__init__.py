@@ -1,0 +1,1 @@
+"""Checks for bugs that show only after hours of training."""
