@@ -4,14 +4,20 @@ Every check must pass on the right model, and fail once its bug is switched on. 
 runs no more of the model than it needs, on a small mesh.
 """
 
+import collections
 import contextlib
 import dataclasses
+import functools
+import inspect
 import math
+import os
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 
 pytest.importorskip("flax.nnx")
 pytest.importorskip("optax")
@@ -87,6 +93,15 @@ def dropout_matches_one_device(config):
     faketools.assert_mesh_invariant(lambda _: mask(config), [{**ONE_DEVICE, "fsdp": 2}])
 
 
+@catches("seed_by_size", r"outside JAX:\n  argument batch\[0\] of loss_of")
+def the_data_is_the_same_on_any_mesh(config):
+    config = dataclasses.replace(config, layers=0)
+    run = lambda mesh: jax.jit(t.loss_of)(
+        t.Transformer(config, 0), t.load_batch(config, 0), 0
+    )
+    faketools.assert_mesh_invariant(run, [{**ONE_DEVICE, "fsdp": 2}])
+
+
 # Noise and weights in the wrong place.
 
 
@@ -156,12 +171,115 @@ def lookups_are_exact_on_a_tpu(config):
         )
 
 
+# Bugs of a long run.
+
+
+@catches("lost_moments", r"different code.*\n  in f: .*transformer\.py:\d+ in resumed")
+def a_resumed_run_matches_an_unbroken_one(config):
+    run = functools.partial(t.train, dataclasses.replace(config, layers=0), 2)
+    with on_mesh({**ONE_DEVICE, "fsdp": 2}):
+        faketools.assert_equivalent(lambda: run(resume_at=1), run)
+
+
+@catches("frozen_router", r"router.* stop_gradient at .*transformer\.py:\d+")
+def every_weight_trains(config):
+    with on_mesh({**ONE_DEVICE, "expert": 2}):
+        loss = lambda layer, x: (layer(x) ** 2).sum()
+        faketools.assert_gradients_flow(loss, *layer_and_input(t.Experts, config))
+
+
+@catches("kept_weights", r"f32\[32,8\]  1 array and 1.0 KiB a call .* in log_weights")
+def the_log_keeps_no_arrays(config):
+    with on_mesh():
+        model, history = t.Transformer(config, seed=0), []
+        faketools.assert_no_leak(lambda: t.log_weights(config, history, model))
+
+
+def loss_in_parts(config, rows, padding=0, parts=1):
+    """The loss of a batch's first `rows` rows, followed by rows of padding."""
+    config = dataclasses.replace(config, layers=0, dropout=0.0)
+    batch = [
+        np.pad(np.asarray(x)[:rows], ((0, padding), (0, 0)), constant_values=-1)
+        for x in t.load_batch(config, 0)
+    ]
+    microbatches = list(zip(*(np.split(x, parts) for x in batch), strict=True))
+    model = t.Transformer(
+        dataclasses.replace(config, batch=(rows + padding) // parts), 0
+    )
+    return jax.jit(t.accumulated_loss)(model, jax.device_put(microbatches, t.TOKENS), 0)
+
+
+@catches("mean_of_means", "1 of 1 leaves differ")
+def microbatches_match_the_whole_batch(config):
+    loss = functools.partial(loss_in_parts, config, rows=3, padding=1)
+    with on_mesh(ONE_DEVICE):
+        faketools.assert_equivalent(lambda: loss(parts=2), loss)
+
+
+@catches("padding_counts", r"transformer\.py:\d+ in loss_of: div(.|\n)*32.0 vs 16.0")
+def padding_changes_nothing(config):
+    loss = functools.partial(loss_in_parts, config, rows=2)
+    with on_mesh(ONE_DEVICE):
+        faketools.assert_equivalent(lambda: loss(padding=2), loss)
+
+
 @pytest.mark.parametrize("bug", CHECKS)
 def test_one_process(bug):
     check, message = CHECKS[bug]
     check(SMALL)
     with pytest.raises(AssertionError, match=message):
         check(dataclasses.replace(SMALL, bug=bug))
+
+
+# The first line that differs, in the whole model.
+
+ATTENTION, EXPERTS = "jax.shard_map(attend", "return apply(x"
+# For each bug: the axis that shows it, the layer that gets it, the pass, and the line.
+LINES = {
+    "missing_psum": ("tp", 0, "forward", EXPERTS),
+    "pmean_for_psum": ("tp", 1, "forward", EXPERTS),
+    "wrong_expert": ("expert", 1, "forward", EXPERTS),
+    "ring_backwards": ("seq", 1, "forward", ATTENTION),
+    "local_positions": ("seq", 0, "forward", ATTENTION),
+    "scale_by_shard": ("tp", 1, "forward", "q *= scale"),
+    "ring_gradient": ("seq", 0, "backward", ATTENTION),
+    "detached_ring": ("seq", 1, "backward", ATTENTION),
+    "double_psum": ("tp", 1, "backward", EXPERTS),
+    "rbg_keys": ("fsdp", None, "forward", "return draw(key"),
+    "same_dropout": ("fsdp", None, "forward", "return draw(key"),
+    "local_token_count": ("fsdp", None, "forward", "return total / count"),
+    "averaged_twice": ("fsdp", None, "forward", "gradient / replicas"),
+    "local_clipping": ("fsdp", None, "forward", "jax.shard_map(clip"),
+}
+
+
+def verdict_on_the_line(bug):
+    """Returns "right", "false" or "none"."""
+    axis, layer, direction, code = LINES[bug]
+    layers = 0 if layer is None else 2
+    config = dataclasses.replace(SMALL, bug=bug, bug_layer=layer, layers=layers)
+    needs_gradients = direction == "backward" or layer is None
+    program = jax.jit(t.loss_and_gradients if needs_gradients else t.loss_of)
+    run = lambda mesh: program(t.Transformer(config, 0), t.load_batch(config, 0), 0)
+    with pytest.raises(AssertionError) as caught:
+        faketools.assert_mesh_invariant(run, [{**ONE_DEVICE, axis: MESH[axis]}])
+    print(caught.value)
+    named = re.search(
+        r"results do not.*\n.*transformer\.py:(\d+) (.*)", str(caught.value)
+    )
+    if named is None:
+        return "none" if "No line can be named" in str(caught.value) else "false"
+    line = inspect.getsource(t).splitlines()[int(named[1]) - 1]
+    facts = f"{direction} pass" + ("" if layer is None else f", scope 'block{layer}'")
+    return "right" if code in line and facts in named[2] else "false"
+
+
+def test_every_line_is_right():
+    """Each bug compiles the model four times, so it takes ALL_BUGS=1 to try all."""
+    bugs = LINES if os.getenv("ALL_BUGS") else ["double_psum", "local_token_count"]
+    verdicts = {bug: verdict_on_the_line(bug) for bug in bugs}
+    print(collections.Counter(verdicts.values()))
+    assert verdicts == dict.fromkeys(bugs, "right")
 
 
 # Hosts that disagree. They start once, since that is what takes time.
@@ -194,8 +312,21 @@ def check_each_bug_in_turn():
 
 def test_two_hosts():
     with pytest.raises(faketools.HostError, match=HOST_BUGS["length_per_host"]):
-        faketools.run_on_hosts(check_each_bug_in_turn, check_programs=True)
+        faketools.run_on_hosts(check_each_bug_in_turn)
+
+
+def log_with_and_without_the_bug():
+    for bug in None, "logger_gathers":
+        config = dataclasses.replace(SMALL, bug=bug)
+        logger = t.log_in_the_background(config, print, np.ones(1))
+        multihost_utils.sync_global_devices("step")
+        logger.join()
+
+
+def test_a_logger_that_races_the_loop():
+    with pytest.raises(faketools.HostError, match="(?s)two threads at once.*<lambda>"):
+        faketools.run_on_hosts(log_with_and_without_the_bug)
 
 
 def test_every_bug_has_a_check():
-    assert sorted([*CHECKS, *HOST_BUGS]) == sorted(t.BUGS)
+    assert {*CHECKS, *LINES, *HOST_BUGS, "logger_gathers"} == {*t.BUGS}

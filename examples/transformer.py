@@ -4,13 +4,15 @@ The model is written as for a pod: Flax NNX and Optax, weights split over "fsdp"
 and hidden units over "tp", ring attention over "seq", a dropless mixture of experts
 over "expert", and remat. Nothing but `main` knows of faketools.
 
-`Config.bug` plants one of `BUGS`. None of them raises an error or shows in a plain test
-on one CPU; test_transformer.py catches each. Try `--bug ring_backwards`.
+`Config.bug` plants one of `BUGS`, in every layer or only in `bug_layer`. None of them
+raises an error or shows in a plain test on one CPU; test_transformer.py catches each.
+Try `--bug ring_backwards --bug-layer 1`.
 """
 
 import argparse
 import dataclasses
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +20,24 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import P, lax
+from jax.experimental import multihost_utils
 
 import faketools
 
 BUGS = {
     "missing_psum": "the experts' partial sums are not added up",
     "ring_backwards": "keys and values go round the ring the wrong way",
+    "pmean_for_psum": "the experts' partial sums are averaged",
+    "wrong_expert": "every device uses the gates of the first expert",
+    "local_positions": "the causal mask ignores where a block lies in the sequence",
+    "scale_by_shard": "attention is scaled by the width of one shard",
+    "ring_gradient": "in the backward pass, the ring does not turn round",
+    "detached_ring": "keys and values that come from a neighbour get no gradient",
+    "double_psum": "a gradient that JAX sums over tp is summed by hand as well",
+    "local_token_count": "the loss is divided by one shard's number of tokens",
+    "averaged_twice": "gradients of the mean loss are averaged over fsdp again",
+    "local_clipping": "each shard clips gradients by its own norm",
+    "seed_by_size": "the data's seed depends on the number of devices",
     "rbg_keys": "under vmap, rbg keys give noise that depends on the sharding",
     "same_dropout": "every shard draws the same dropout mask",
     "same_batch": "every host loads the same batch",
@@ -36,6 +50,12 @@ BUGS = {
     "seed_per_host": "each host starts from its own weights",
     "length_per_host": "each host pads its batch to its own length",
     "coarse_lookup": "a TPU rounds the embeddings as it looks them up",
+    "lost_moments": "a checkpoint leaves out the optimizer's state",
+    "frozen_router": "a stop_gradient keeps the router from training",
+    "kept_weights": "the log keeps an array of each step",
+    "mean_of_means": "microbatches count alike, however many tokens they have",
+    "padding_counts": "padding rows count in the mean of the loss",
+    "logger_gathers": "the logger's thread gathers the loss from all hosts",
 }
 
 POD = {"fsdp": 16, "expert": 4, "seq": 4, "tp": 4}
@@ -56,10 +76,15 @@ class Config:
     dropout: float = 0.1
     dtype: str = "float32"
     bug: str | None = None
+    bug_layer: int | None = None
 
     def __post_init__(self):
         if self.bug is not None and self.bug not in BUGS:
             raise ValueError(f"bug must be one of {', '.join(BUGS)}, got {self.bug!r}")
+
+    def of_layer(self, layer):
+        has_bug = self.bug_layer in (None, layer)
+        return self if has_bug else dataclasses.replace(self, bug=None)
 
 
 def weight(rng, config, shape, spec):
@@ -93,17 +118,28 @@ def dropout_mask(config, step):
     return draw(key, jax.reshard(token_ids, TOKENS))
 
 
+def with_gradient(function, backward):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(lambda x: (function(x), None), lambda _, g: (backward(g),))
+    return custom
+
+
 def ring_attention(config, q, k, v):
     """Causal attention on one block of the sequence. The other blocks come by."""
     size, me, block = lax.axis_size("seq"), lax.axis_index("seq"), q.shape[1]
     step = -1 if config.bug == "ring_backwards" else 1
     ring = [(i, (i + step) % size) for i in range(size)]
+    pass_on = lambda blocks: lax.ppermute(blocks, "seq", ring)
+    if config.bug == "ring_gradient":
+        pass_on = with_gradient(pass_on, pass_on)
     positions = jnp.arange(block)
     top, total, out = -jnp.inf, 0, 0  # A running softmax.
     for turn in range(size):
         if turn:
-            k, v = lax.ppermute((k, v), "seq", ring)
-        source = (me - turn) % size
+            k, v = pass_on((k, v))
+        if turn and config.bug == "detached_ring":
+            k, v = lax.stop_gradient((k, v))
+        source = me if config.bug == "local_positions" else (me - turn) % size
         visible = source * block + positions <= me * block + positions[:, None]
         scores = jnp.einsum("bqhd,bkhd->bqhk", q, k)
         scores = jnp.where(visible[:, None], scores, -jnp.inf)
@@ -130,8 +166,11 @@ class Attention(nnx.Module):
         scale = q.shape[-1] ** -0.5
         if self.config.bug == "float32_scalar":
             scale = np.float32(scale)
+        if self.config.bug == "scale_by_shard":
+            scale *= jax.sharding.get_abstract_mesh().shape["tp"] ** 0.5
+        q *= scale
         attend = functools.partial(ring_attention, self.config)
-        heads = jax.shard_map(attend, in_specs=spec, out_specs=spec)(q * scale, k, v)
+        heads = jax.shard_map(attend, in_specs=spec, out_specs=spec)(q, k, v)
         return multiply("bshd,hdw->bsw", heads, self.out, TOKENS)
 
 
@@ -159,11 +198,14 @@ def apply_experts(config, x, gates, up, down):
     arrived = send_rows(rows[order], counts, size * len(rows))
 
     tokens, gates = jnp.split(arrived, [config.width], axis=1)
-    gates = lax.dynamic_slice_in_dim(gates, me * own, own, axis=1)
+    if config.bug == "double_psum":
+        tokens = with_gradient(lambda x: x, lambda g: lax.psum(g, "tp"))(tokens)
+    first = 0 if config.bug == "wrong_expert" else me * own
+    gates = lax.dynamic_slice_in_dim(gates, first, own, axis=1)
     hidden = jax.nn.gelu(jnp.einsum("tw,ewf->tef", tokens, up)) * gates[..., None]
     out = jnp.einsum("tef,efw->tw", hidden, down)
     if config.bug != "missing_psum":
-        out = lax.psum(out, "tp")
+        out = (lax.pmean if config.bug == "pmean_for_psum" else lax.psum)(out, "tp")
     return send_rows(out, counts.T, len(rows))[jnp.argsort(order)].reshape(x.shape)
 
 
@@ -178,14 +220,17 @@ class Experts(nnx.Module):
     def __call__(self, x):
         gates = jax.nn.softmax(multiply("bsw,we->bse", x, self.router, TOKENS))
         gates *= gates == gates.max(-1, keepdims=True)
+        if self.config.bug == "frozen_router":
+            gates = lax.stop_gradient(gates)
         specs = P("expert", None, "tp"), P("expert", "tp")
         up, down = jax.reshard((self.up[...], self.down[...]), specs)
-        return jax.shard_map(
+        apply = jax.shard_map(
             functools.partial(apply_experts, self.config),
             in_specs=(TOKENS, TOKENS, *specs),
             out_specs=TOKENS,
             check_vma=False,
-        )(x, gates, up.astype(x.dtype), down.astype(x.dtype))
+        )
+        return apply(x, gates, up.astype(x.dtype), down.astype(x.dtype))
 
 
 class Block(nnx.Module):
@@ -204,7 +249,9 @@ class Transformer(nnx.Module):
         rng = np.random.default_rng(seed)
         shape = config.vocabulary, config.width
         self.embedding = weight(rng, config, shape, P("tp", "fsdp"))
-        self.blocks = nnx.List(Block(config, rng) for _ in range(config.layers))
+        self.blocks = nnx.List(
+            Block(config.of_layer(i), rng) for i in range(config.layers)
+        )
 
     def embed(self, tokens):
         chosen = jax.nn.one_hot(tokens, self.config.vocabulary, dtype=self.config.dtype)
@@ -215,8 +262,9 @@ class Transformer(nnx.Module):
     def __call__(self, tokens, step):
         x = self.embed(tokens) * dropout_mask(self.config, step)
         x /= 1 - self.config.dropout
-        for block in self.blocks:
-            x = jax.checkpoint(Block.__call__)(block, x)
+        for i, block in enumerate(self.blocks):
+            with jax.named_scope(f"block{i}"):
+                x = jax.checkpoint(Block.__call__)(block, x)
         return multiply("bsw,vw->bsv", normalize(x), self.embedding, TOKENS)
 
 
@@ -227,7 +275,8 @@ def seed_of(config):
 def load_batch(config, step):
     """Returns tokens and their successors, in sequences that count up in threes."""
     host, rows = jax.process_index(), config.batch // jax.process_count()
-    rng = np.random.default_rng([step, 0 if config.bug == "same_batch" else host])
+    size = jax.device_count() if config.bug == "seed_by_size" else 0
+    rng = np.random.default_rng([step, 0 if config.bug == "same_batch" else host, size])
     length = config.length * (1 + host if config.bug == "length_per_host" else 1)
     starts = rng.integers(config.vocabulary, size=(rows, 1))
     text = (starts + 3 * np.arange(length + 1)).astype(np.int32) % config.vocabulary
@@ -236,11 +285,55 @@ def load_batch(config, step):
     return jax.make_array_from_process_local_data(sharding, batch)
 
 
+def count_tokens(batch):
+    """Padding has a successor of -1."""
+    return (batch[1] >= 0).sum()
+
+
 def loss_of(model, batch, step):
     tokens, successors = batch
     logits = model(tokens, step).astype(jnp.float32)
     labels = jax.nn.one_hot(successors, model.config.vocabulary)
-    return optax.softmax_cross_entropy(logits, labels).mean()
+    total, count = (
+        optax.softmax_cross_entropy(logits, labels).sum(),
+        count_tokens(batch),
+    )
+    if model.config.bug == "padding_counts":
+        count = tokens.size
+    if model.config.bug == "local_token_count":
+        count = np.prod(jax.typeof(tokens).sharding.shard_shape(tokens.shape))
+    return total / count
+
+
+def accumulated_loss(model, microbatches, step):
+    losses = [loss_of(model, each, step) for each in microbatches]
+    if model.config.bug == "mean_of_means":
+        return sum(losses) / len(losses)
+    counts = [count_tokens(each) for each in microbatches]
+    return sum(map(jnp.multiply, losses, counts)) / sum(counts)
+
+
+def clipped(config, gradient):
+    """Bounds the norm of the embeddings' gradient, which is the first to blow up."""
+
+    def clip(block):
+        square = (block * block).sum()
+        if config.bug != "local_clipping":
+            square = lax.psum(square, ("tp", "fsdp"))
+        return block * jnp.minimum(1, 0.1 * lax.rsqrt(square))
+
+    return jax.shard_map(clip, out_specs=P("tp", "fsdp"))(gradient)
+
+
+def loss_and_gradients(model, batch, step):
+    loss, grads = jax.value_and_grad(loss_of)(model, batch, step)
+    grads.embedding = jax.tree.map(
+        functools.partial(clipped, model.config), grads.embedding
+    )
+    if model.config.bug == "averaged_twice":
+        replicas = jax.sharding.get_abstract_mesh().shape["fsdp"]
+        grads = jax.tree.map(lambda gradient: gradient / replicas, grads)
+    return loss, grads
 
 
 def embedding_norm(model):
@@ -254,7 +347,7 @@ def embedding_norm(model):
 @functools.cache
 def make_step(config):
     def train_step(model, moments, batch, step):
-        loss, grads = jax.value_and_grad(loss_of)(model, batch, step)
+        loss, grads = loss_and_gradients(model, batch, step)
         updates, moments = OPTIMIZER.update(grads, moments, model)
         return optax.apply_updates(model, updates), moments, loss
 
@@ -267,11 +360,40 @@ def initial_state(config):
     return model, jax.jit(OPTIMIZER.init)(model)
 
 
-def train(config, steps):
+def resumed(config, model, moments):
+    """Returns the state as it comes back from a checkpoint."""
+    restore = lambda x: jax.device_put(np.array(x), x.sharding)
+    model = jax.tree.map(restore, model)
+    if config.bug == "lost_moments":
+        return model, jax.jit(OPTIMIZER.init)(model)
+    return model, jax.tree.map(restore, moments)
+
+
+def log_weights(config, history, model):
+    magnitudes = jnp.abs(model.embedding[...])
+    history.append(
+        magnitudes if config.bug == "kept_weights" else float(magnitudes.max())
+    )
+
+
+def log_in_the_background(config, write, loss):
+    """Starts a thread that writes every host's loss, and returns it."""
+    gather = multihost_utils.process_allgather
+    if config.bug == "logger_gathers":
+        thread = threading.Thread(target=lambda: write(gather(loss)), name="logger")
+    else:
+        thread = threading.Thread(target=write, args=[gather(loss)], name="logger")
+    thread.start()
+    return thread
+
+
+def train(config, steps, resume_at=None):
     """Trains on the current mesh, and returns the model and each step's loss."""
     model, moments = initial_state(config)
     losses = []
     for step in range(steps):
+        if step == resume_at:
+            model, moments = resumed(config, model, moments)
         batch = load_batch(config, step)
         model, moments, loss = make_step(config)(model, moments, batch, step)
         losses.append(float(loss) if config.bug == "host_sync" else loss)
@@ -281,7 +403,8 @@ def train(config, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--bug", choices=BUGS)
-    config = Config(bug=parser.parse_args().bug)
+    parser.add_argument("--bug-layer", type=int)
+    config = Config(**vars(parser.parse_args()))
 
     def run(mesh):
         model, losses = train(config, steps=4)
