@@ -60,9 +60,7 @@ def lower(
         left = iter(sizes)
         grid[:] = [n if isinstance(n, int) else next(left) for n in kernel.mapping.grid]
         params = {**kernel.params, "jaxpr": body_that_asks_first(kernel)}
-        results: list[jax.Array]
-        results = _PLAIN_INTERPRETER.value(*sizes, *args[count:], **params)
-        return results
+        return list(_PLAIN_INTERPRETER.value(*sizes, *args[count:], **params))
 
     with contextlib.ExitStack() as stack:
         for place, wrapper in (
