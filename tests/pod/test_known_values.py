@@ -104,6 +104,67 @@ def test_a_long_simulation_is_not_computed_but_its_counter_is(pod):
     assert int(count) == 10**5
 
 
+def endless(i):
+    return lax.while_loop(lambda i: i >= 0, lambda i: (i + 1) % 7, i)
+
+
+def on_each_device(i):
+    def turns(i):
+        mine = i + lax.axis_index("d")
+        return lax.psum(lax.cond(mine == 3, endless, abs, mine), "d")
+
+    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    return jax.shard_map(turns, mesh=mesh, in_specs=P(), out_specs=P())(i)
+
+
+def large_turns(i):
+    def turn(state):
+        return state[0] + 1 + (state[1].sum() < 0), jnp.sin(state[1] @ state[1])
+
+    return lax.while_loop(lambda s: s[0] < 10**4, turn, (i, jnp.ones((256, 256))))[0]
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        endless,
+        lambda i: in_scan(endless, i),
+        lambda i: lax.while_loop(lambda i: i < 0, endless, endless(i)),
+        lambda i: lax.while_loop(lambda i: endless(i) < 0, abs, i),
+        lambda i: lax.while_loop(
+            lambda i: i >= 0, lambda i: lax.fori_loop(i, 10**4, max_of, i) % 2, i
+        ),
+        on_each_device,
+        large_turns,
+    ],
+)
+def test_a_long_while_loop_is_stopped_and_unknown(pod, loop):
+    long, count = jax.jit(lambda i: (loop(i), i + 1))(0)
+    assert unknown(long + count)
+    assert int(count) == 1
+
+
+def max_of(i, best):
+    return jnp.maximum(i, best)
+
+
+def test_loops_of_different_lengths_on_the_devices_are_known(pod):
+    def turns():
+        mine = lax.axis_index("d")
+        return lax.psum(lax.while_loop(lambda i: i < 8, lambda i: i + 1, mine), "d")
+
+    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    total = jax.jit(jax.shard_map(turns, mesh=mesh, in_specs=(), out_specs=P()))()
+    assert int(total) == 8 * 8 + sum(range(8, 16))
+
+
+def test_a_while_loop_under_vmap_is_known(pod):
+    def count(n):
+        return lax.while_loop(lambda x: x[0] < n, lambda x: x + 2, jnp.arange(2))
+
+    assert jax.vmap(count)(jnp.array([0, 1, 3])).tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
 def test_an_optimizer_has_its_count_and_schedule(on):
     optax = pytest.importorskip("optax")
     schedule = optax.linear_schedule(0, 1, 4)

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from faketools._jax import jaxprs
@@ -22,6 +23,7 @@ from faketools._replicas.core import collectives, primitives
 
 # The most that one operation may make, over all devices and all turns of its loops.
 MAX_COMPUTED_BYTES = 64 * 2**20
+MAX_OPERATIONS = 2**20
 
 # What a value needs is a set of bits: these two, and then one for each operand.
 UNKNOWABLE = 1
@@ -32,6 +34,10 @@ _NOT_ON_THE_CPU = frozenset({"ffi_call", "mpmd_map", "pallas_call"})
 
 Arrays = dict[int, jax.Array]
 """Some of the operands or results of a part, by their indices."""
+
+# Only a run tells how long a while loop takes, so a part that has one gives this result
+# too: the share of the limits that it used. Above 1, the loop was cut short.
+EFFORT = -1
 
 Constant = Callable[[], jax.Array]
 
@@ -49,14 +55,15 @@ class Scope(NamedTuple):
 
     Attributes:
         constant: Returns a way to get a constant's value later, or None if it has none.
-        spend: Is told how often each operation that is traced will run.
+        spend: Is told how often each operation that is traced will run, and the bytes
+            that it then makes in all.
         turns: Those of the scans around it.
         devices: Those of the shard_maps around it, or 0 if there is none.
     """
 
     platform: str
     constant: Callable[[object, Aval], Constant | None]
-    spend: Callable[[int], None]
+    spend: Callable[[int, float], None]
     turns: int = 1
     devices: int = 0
 
@@ -151,12 +158,21 @@ class Body:
                 plan.append((step, taken, made))
         values = {key: get() for key, get in self._constants.items() if key in used}
         values |= {self._inputs[i]: each for i, each in operands.items()}
+        efforts = []
         for step, taken, made in reversed(plan):
             given = {i: values[step.operands[i]] for i in taken}
             with step.settings.manager:
                 results = step.part.apply(given, made)
             values |= {step.results[i]: results[i] for i in made}
-        return {i: values[self._outputs[i]] for i in wanted}
+            if EFFORT in results:
+                efforts.append(results[EFFORT])
+        effort = {EFFORT: functools.reduce(jnp.maximum, efforts)} if efforts else {}
+        return {i: values[self._outputs[i]] for i in wanted} | effort
+
+
+def _with_effort(results: Arrays) -> Arrays:
+    """For a place where the results must be the same with and without a loop."""
+    return {EFFORT: jnp.float32(0)} | results
 
 
 def _part(equation: Equation, scope: Scope) -> Part:
@@ -185,6 +201,7 @@ class _Plain:
     def __init__(self, equation: Equation, scope: Scope) -> None:
         self._primitive, self._params = equation.primitive, equation.params
         self._scope = scope
+        self._bytes = max((size_of(x.aval) for x in equation.outvars), default=0)
         needs = _operand(len(equation.invars)) - _operand(0)
         if self._primitive.name in _NOT_ON_THE_CPU or primitives.is_impure(equation):
             needs = UNKNOWABLE
@@ -193,7 +210,8 @@ class _Plain:
         self.needs = [needs] * len(equation.outvars)
 
     def apply(self, operands: Arrays, wanted: Sequence[int]) -> Arrays:
-        self._scope.spend(self._scope.turns)
+        turns, devices = self._scope.turns, self._scope.devices or 1
+        self._scope.spend(turns, self._bytes * turns * devices)
         results = jaxprs.bind(self._primitive, self._params, *operands.values())
         return dict(enumerate(results))
 
@@ -229,7 +247,10 @@ class _Cond:
         self.needs = [_operand(0) | _union(each) for each in alternatives]
 
     def apply(self, operands: Arrays, wanted: Sequence[int]) -> Arrays:
-        branches = [functools.partial(b.apply, wanted=wanted) for b in self._branches]
+        def apply(branch: _Call, operands: Arrays) -> Arrays:
+            return _with_effort(branch.apply(operands, wanted))
+
+        branches = [functools.partial(apply, each) for each in self._branches]
         results: Arrays = lax.switch(operands[0], branches, operands)
         return results
 
@@ -268,12 +289,25 @@ class _Scan:
         def turn(carry: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
             given = operands | rows | {p: carry[i] for i, p in carried.items()}
             results = self._turn.apply(given, [*carried, *stacked])
-            return {i: results[i] for i in carried}, {i: results[i] for i in stacked}
+            row = {i: results[i] for i in (*stacked, EFFORT) if i in results}
+            return {i: results[i] for i in carried}, row
 
         first = {i: operands[p] for i, p in carried.items()}
         rows = {p: operands[p] for p in self._scanned if p in operands}
         last, columns = lax.scan(turn, first, rows, self._length, self._reverse)
+        if EFFORT in columns:  # Each turn's figure is for all of the scan.
+            columns[EFFORT] = columns[EFFORT].max(initial=0)
         return last | columns
+
+
+class _Loop(NamedTuple):
+    goes_on: jax.Array
+    carry: Arrays
+    effort: jax.Array
+
+    def where_it_goes_on(self, new: jax.Array, old: jax.Array) -> jax.Array:
+        mask = lax.broadcast_in_dim(self.goes_on, new.shape, range(self.goes_on.ndim))
+        return jnp.where(mask, new, old)
 
 
 class _While:
@@ -282,11 +316,18 @@ class _While:
         for_test, for_turn, self._carried = jaxprs.split_while_operands(
             params, list(range(count))
         )
-        self._test = _Call(Body(params["cond_jaxpr"], scope), for_test + self._carried)
-        self._turn = _Call(Body(params["body_jaxpr"], scope), for_turn + self._carried)
+        self._scope, self._operations, self._bytes = scope, 0, 0.0
+        inner = scope._replace(spend=self._spend)
+        self._test = _Call(Body(params["cond_jaxpr"], inner), for_test + self._carried)
+        self._turn = _Call(Body(params["body_jaxpr"], inner), for_turn + self._carried)
         self.needs = _after_all_turns(
             self._turn, count, self._carried, *self._test.needs
         )
+
+    def _spend(self, operations: int, size: float) -> None:
+        self._scope.spend(operations, size)
+        self._operations += operations
+        self._bytes = max(self._bytes, size)
 
     def apply(self, operands: Arrays, wanted: Sequence[int]) -> Arrays:
         carried = {i: p for i, p in enumerate(self._carried) if p in operands}
@@ -294,17 +335,30 @@ class _While:
         def given(carry: Arrays) -> Arrays:
             return operands | {p: carry[i] for i, p in carried.items()}
 
-        return lax.while_loop(
-            lambda carry: self._test.apply(given(carry), [0])[0],
-            lambda carry: self._turn.apply(given(carry), list(carried)),
-            {i: operands[p] for i, p in carried.items()},
-        )
+        def tested(carry: Arrays, effort: jax.Array) -> _Loop:
+            answer = self._test.apply(given(carry), [0])
+            return _Loop(answer[0], carry, effort + answer.get(EFFORT, 0))
+
+        def turn(before: _Loop) -> _Loop:
+            self._operations, self._bytes = self._scope.turns, 0
+            carry = self._turn.apply(given(before.carry), list(carried))
+            effort = before.effort + carry.pop(EFFORT, 0)
+            if before.goes_on.ndim:  # Under vmap, each example stops by itself.
+                carry = jax.tree.map(before.where_it_goes_on, carry, before.carry)
+            after = tested(carry, effort)
+            own = self._operations / MAX_OPERATIONS, self._bytes / MAX_COMPUTED_BYTES
+            return after._replace(effort=after.effort + max(own))
+
+        first = tested({i: operands[p] for i, p in carried.items()}, jnp.float32(0))
+        last = lax.while_loop(lambda x: x.goes_on.any() & (x.effort <= 1), turn, first)
+        return last.carry | {EFFORT: last.effort}
 
 
 class _ShardMap:
     def __init__(self, equation: Equation, scope: Scope) -> None:
         params = equation.params
         mesh, manual = params["mesh"].abstract_mesh, params["newly_manual_axes"]
+        self._axes = tuple(axis for axis in mesh.axis_names if axis in manual)
         self._in_specs, self._out_specs = params["in_specs"], params["out_specs"]
         self._map = functools.partial(
             jax.shard_map, mesh=mesh, axis_names=manual, check_vma=params["check_vma"]
@@ -323,10 +377,16 @@ class _ShardMap:
         self.needs = [_through(needs, operands) | across(spec) for needs, spec in pairs]
 
     def apply(self, operands: Arrays, wanted: Sequence[int]) -> Arrays:
+        def on_each(blocks: Arrays) -> Arrays:
+            results = self._body.apply(blocks, wanted)
+            if EFFORT in results:
+                results[EFFORT] = lax.pmax(results[EFFORT], self._axes)
+            return _with_effort(results)
+
         mapped = self._map(
-            lambda blocks: self._body.apply(blocks, wanted),
+            on_each,
             in_specs=({i: self._in_specs[i] for i in operands},),
-            out_specs={i: self._out_specs[i] for i in wanted},
+            out_specs={i: self._out_specs[i] for i in wanted} | {EFFORT: jax.P()},
         )
         results: Arrays = mapped(operands)
         return results

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Sharding
+from jax.typing import ArrayLike
 
 from faketools._jax import jaxprs, meshes
 from faketools._jax.hooks.devices import make_cpu_client
@@ -23,8 +24,6 @@ from faketools._pod.known.values import Data, DryArray, Value
 from faketools._replicas.stacked import whole_program
 from faketools._util.prng_keys import is_key, is_key_dtype
 
-_MAX_OPERATIONS = 2**20
-
 _Run = Callable[[Mapping[int, Data]], dict[int, Data]]
 
 
@@ -33,9 +32,9 @@ class _Budget:
 
     spent = 0
 
-    def spend(self, operations: int) -> None:
+    def spend(self, operations: int, size: float) -> None:
         self.spent += operations
-        if self.spent > _MAX_OPERATIONS:
+        if self.spent > slicing.MAX_OPERATIONS:
             raise OverflowError("This is too much to compute in a dry run.")
 
 
@@ -93,7 +92,9 @@ class SmallResults:
             with contextlib.suppress(Exception):
                 self._runs[wanted] = self._compiled(wanted)
         if run := self._runs[wanted]:
-            return run(arguments)
+            results = run(arguments)
+            if float(results.pop(slicing.EFFORT).max()) <= 1:
+                return results
         alone = [self.compute(arguments, (i,)) for i in wanted if len(wanted) > 1]
         return {index: data for each in alone for index, data in each.items()}
 
@@ -102,16 +103,16 @@ class SmallResults:
         taken = slicing.operands_for(self._body, wanted)
         avals = [self._avals[each] for each in taken]
 
-        def part(*operands: jax.Array) -> list[jax.Array]:
+        def part(*operands: jax.Array) -> list[ArrayLike]:
             results = self._body.apply(dict(zip(taken, operands, strict=True)), wanted)
-            return [results[each] for each in wanted]
+            return [*(results[each] for each in wanted), results.get(slicing.EFFORT, 0)]
 
         def on_one_device(*stored: jax.Array) -> dict[int, jax.Array]:
             jaxpr, captured = jaxprs.trace(part, avals)
             given = [*captured, *map(_typed, stored, avals)]
             inputs = list(map(whole_program.unfolded, given, jaxpr.in_avals))
-            results = whole_program.evaluate(jaxpr, inputs, self._platform)
-            return {
+            *results, effort = whole_program.evaluate(jaxpr, inputs, self._platform)
+            return {slicing.EFFORT: effort.array} | {
                 index: jax.random.key_data(x.array) if is_key(x.array) else x.array
                 for index, x in zip(wanted, results, strict=True)
                 if not x.axes  # Otherwise devices may hold different copies of it.
