@@ -105,3 +105,12 @@ def test_cudnns_attention_counts_its_products_and_half_of_them_when_causal():
     with ft.fake_mesh("h100-1"):
         assert product_flops(jax.make_jaxpr(fused)(q))[:2] == (plain, plain // 2)
         assert product_flops(jax.make_jaxpr(jax.grad(fused))(q)).flops == 3.5 * plain
+
+
+def test_what_xla_computes_once_counts_once_in_the_bound():
+    def model(x):
+        return jax.nn.relu(x @ x * 2) @ x
+
+    twice = work(lambda x: model(x) + model(x))
+    assert (twice.flops, twice.least) == (4 * PRODUCT, 2 * PRODUCT)
+    assert work(lambda x: (x * 2) @ x + (x * 3) @ x).least == 2 * PRODUCT

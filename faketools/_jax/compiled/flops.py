@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from faketools._jax import jaxprs
+from faketools._jax.extend import core
 from faketools._jax.types import Equation, Jaxpr
 
 Shape = tuple[int, ...]
@@ -52,8 +53,26 @@ class _Counter:
 
     def of(self, jaxpr: Jaxpr) -> Work:
         if (key := id(jaxpr.eqns)) not in self._known:
-            self._known[key] = _total(map(self._of_equation, jaxpr.eqns))
+            self._known[key] = _total(self._of_equations(jaxpr))
         return self._known[key]
+
+    def _of_equations(self, jaxpr: Jaxpr) -> Iterator[Work]:
+        """XLA may compute once what is written twice, so `least` leaves out repeats."""
+        first: dict[object, Equation] = {}
+        same: dict[object, object] = {}
+        for equation in jaxpr.eqns:
+            work = self._of_equation(equation)
+            operands = [
+                str(x) if isinstance(x, core.Literal) else same.get(x, x)
+                for x in equation.invars
+            ]
+            key = equation.primitive, *operands, *_settings(equation)
+            if not equation.effects and _is_hashable(key):
+                earlier = first.setdefault(key, equation)
+                if earlier is not equation:
+                    same.update(zip(equation.outvars, earlier.outvars, strict=True))
+                    work = work._replace(least=0)
+            yield work
 
     def _of_equation(self, equation: Equation) -> Work:
         name, params = equation.primitive.name, equation.params
@@ -84,6 +103,21 @@ class _Counter:
             work = work.times(math.prod(fixed))
             return work if len(fixed) == len(grid) else work.any_number_of_times()
         return work
+
+
+def _settings(equation: Equation) -> Iterable[object]:
+    if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        # Each call, as of relu, is traced anew and has new functions for its rules.
+        return [equation.params["call_jaxpr"].debug_info.func_src_info]
+    return equation.params.items()
+
+
+def _is_hashable(key: object) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
 
 
 def _total(parts: Iterable[Work]) -> Work:
