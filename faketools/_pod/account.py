@@ -54,6 +54,7 @@ class Account:
 
     Attributes:
         notes: Sentences for the report and each error, on what is not exact.
+        overflow: The first line of the latest `PodMemoryError`.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Account:
         self.hardware, self.on_cpu = hardware, on_cpu
         self.name, self.label, self.client, self.read_as = name, label, client, read_as
         self.notes: set[str] = set()
+        self.overflow: str | None = None
         self.devices = client.devices()
         self.memory = DeviceMemory(self.devices)
         self.programs: dict[object, Usage] = {}
@@ -251,6 +253,7 @@ class Account:
             f"{what} needs {needed if need else 'more memory'} on a device of "
             f"{self.name}, which has {available} (fake_pod, at {_user_line()})"
         )
+        self.overflow = summary
         advice = memory.cure_lines([*cures, "Use a larger pod."])
         text = "\n".join([summary, *lines, *sorted(self.notes), *advice])
         return PodMemoryError(text, need, capacity)

@@ -132,3 +132,13 @@ def test_every_named_chip_has_speeds_and_an_unknown_one_has_no_bound(tmp_path):
         jnp.ones((8, 8)) @ jnp.ones((8, 8))
     assert pod.programs[-1].time_bound is None
     assert "bound" not in str(pod)
+
+
+def test_the_report_of_a_run_that_did_not_fit_says_so():
+    with ft.fake_pod("v5e-4", compiler="cpu") as pod:
+        assert "OUT OF MEMORY" not in str(pod)
+        with pytest.raises(ft.PodMemoryError):
+            jnp.ones((2**18, 2**18))
+    _, failure, peak, *_ = str(pod).splitlines()
+    assert failure.startswith("OUT OF MEMORY: broadcast_in_dim needs 256.0 GiB")
+    assert peak.endswith("without what did not fit")

@@ -181,6 +181,9 @@ class Pod:
                 u.footprint.temporary_bytes for u in usages if u.peak_bytes == peak
             ]
             summary.append(memory.estimate_note(peak, max(sizes, default=0)))
+        if account.overflow:
+            summary.insert(1, f"OUT OF MEMORY: {account.overflow}")
+            summary[2] += ", without what did not fit"
         shown = [
             text.Figures(each._usage, each.traffic, each.time_bound)
             for each in map(self._program, text.worth_showing(usages))
