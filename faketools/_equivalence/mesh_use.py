@@ -11,15 +11,9 @@ from faketools._jax import jaxprs
 from faketools._jax.hooks.jit_calls import JitCall, Proceed, on_jit_call
 from faketools._jax.hooks.launching import on_compiled_call
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
+from faketools._jax.names import Names
 from faketools._jax.releases import partitions
 from faketools._jax.types import Equation
-
-_SHARD_MAP_CHECKS = Name(
-    "shard_map:_shmap_checks",
-    "Would hold a shard_map to the first mesh that it ran on",
-    takes="mesh axis_names in_specs out_specs _smap",
-)
 
 
 @contextlib.contextmanager
@@ -38,7 +32,7 @@ def maps_follow_the_context() -> Iterator[None]:
             return real(None, set() if names == {*mesh.axis_names} else names, *rest)
         return real(mesh, names, *rest)
 
-    with wrapped(_SHARD_MAP_CHECKS, checks):
+    with wrapped(Names.shard_map_checks, checks):
         yield
 
 

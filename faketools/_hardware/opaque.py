@@ -14,12 +14,7 @@ import numpy as np
 
 from faketools._hardware import ragged
 from faketools._jax.compiled.types import Module, Operation
-from faketools._jax.lookup import Name
 from faketools._jax.names import private
-
-_CUSTOM_CALL_TARGETS = Name(
-    "lib:xla_client.custom_call_targets", "Finds a handler that takes any operands"
-)
 
 _TARGET, _BATCHED_TARGET = "faketools_opaque", "faketools_opaque_batched"
 # Shardy keeps the placement of a callback only under one of the names that it knows.
@@ -118,7 +113,7 @@ def restored(text: str, originals: list[Original]) -> str:
 
 @functools.cache
 def _register_targets() -> None:
-    handler = _CUSTOM_CALL_TARGETS.value("cpu")["dce_sink"]
+    handler = private.custom_call_targets("cpu")["dce_sink"]
     for name in (_TARGET, _BATCHED_TARGET):
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(_BATCHED_TARGET)

@@ -18,19 +18,8 @@ from faketools._hardware import opaque
 from faketools._jax.compiled.types import Client, CompileOptions, Module
 from faketools._jax.hooks.devices import make_cpu_client
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 from faketools._util.arguments import MAX_DEVICES
-
-_COST_ANALYSIS = Name(
-    "lib:_jax.hlo_module_cost_analysis", "Counts a partitioned program's operations"
-)
-_IR_CONTEXT = Name("interpreters.mlir:make_ir_context", "Parses a module")
-_LOWER_A_RULE = Name(
-    "interpreters.mlir:build_mlir_module_helper",
-    "Lowers the rule of a custom_partitioning",
-    takes="closed_jaxpr name platforms backend axis_context",
-)
 
 # JAX puts this in the sum of a psum in a shard_map with Auto axes left. The pass of the
 # CPU's that widens such a sum then aborts the process. No accelerator has that pass.
@@ -62,7 +51,7 @@ class Partitioned:
     def cost_analysis(self) -> dict[str, float]:
         """XLA's executable answers this only once it is loaded on devices."""
         [module] = self._executable.hlo_modules()
-        return dict(_COST_ANALYSIS.value(_client(many=False), module))
+        return dict(private.cost_analysis(_client(many=False), module))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executable, name)
@@ -102,7 +91,7 @@ def partition(module: Module, options: CompileOptions, platform: str) -> Partiti
             # The rule of a custom_partitioning is lowered while XLA compiles.
             stack.enter_context(
                 wrapped(
-                    _LOWER_A_RULE,
+                    Names.lower_a_rule,
                     lambda lower, *args, **kwargs: opaque.for_the_cpu(
                         lower(*args, **kwargs), originals
                     ),
@@ -154,7 +143,9 @@ def _for_the_cpu(given: CompileOptions, platform: str, text: str) -> CompileOpti
 def _compiles_without_devices() -> bool:
     """No attribute tells, since it depends on what is linked into jaxlib."""
     client = _client(many=False)
-    empty = private.ir.Module.parse("func.func @main() { return }", _IR_CONTEXT.value())
+    empty = private.ir.Module.parse(
+        "func.func @main() { return }", private.ir_context()
+    )
     options = private.get_compile_options(num_replicas=1, num_partitions=1)
     try:
         client.compile(empty, private.DeviceList(tuple(client.devices())), options)

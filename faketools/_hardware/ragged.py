@@ -8,17 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from faketools._jax.compiled.types import Operation
-from faketools._jax.lookup import Name
 from faketools._jax.names import private
-
-_CHLO = Name("lib.mlir.dialects:chlo", "Reads the dimensions of a ragged product")
 
 _Pairs = tuple[Sequence[int], Sequence[int]]
 
 
 def replace(product: Operation) -> None:
     """Takes a `chlo.ragged_dot`, and removes it from its module."""
-    numbers = _CHLO.value.RaggedDotDimensionNumbers(
+    numbers = private.chlo.RaggedDotDimensionNumbers(
         product.attributes["ragged_dot_dimension_numbers"]
     )
     (lhs, rhs, sizes), element = product.operands, _element(product.results[0])

@@ -10,8 +10,7 @@ import jax
 from faketools._jax import cache_marks, cache_scopes
 from faketools._jax.hooks.devices import make_cpu_client
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 
 LOOPBACK = "127.0.0.1"
 
@@ -53,11 +52,6 @@ _CACHE_OPTIONS = (
 # Fakes keep their entries in jit's cache apart with negative values of these.
 _CACHE_MARKS = (cache_scopes.OPTION, cache_marks.OPTION)
 
-_SYNC_POINT = Name(
-    "jax.experimental.multihost_utils:reached_preemption_sync_point",
-    "Says that a host may save and exit",
-    takes="step_id",
-)
 
 _for_good = contextlib.ExitStack()
 preempted = threading.Event()
@@ -114,7 +108,7 @@ def join_cluster(port: int, index: int, hosts: int, n_devices: int) -> None:
         initialization_timeout=_PATIENCE_SECONDS,
         heartbeat_timeout_seconds=_PATIENCE_SECONDS,
     )
-    _for_good.enter_context(wrapped(_SYNC_POINT, _note_preemption))
+    _for_good.enter_context(wrapped(Names.sync_point, _note_preemption))
 
     client = private.distributed_state.client
     # JAX's own factory has gloo listen on the address that the host name resolves to.

@@ -34,6 +34,7 @@ class Names:
     get_concrete_mesh = Name("mesh:get_concrete_mesh", "The mesh that is set, even while tracing")
     use_abstract_mesh = Name("mesh:use_abstract_mesh", "Sets a mesh in every supported release")
     use_concrete_mesh = Name("sharding_impls:_internal_use_concrete_mesh", "Unsets the mesh while tracing")
+    tracers_settings = Name("interpreters.partial_eval:config", "Where `no_tracing` is tested for a real trace")
 
     # Tracing.
     fun_sourceinfo = Name("api_util:fun_sourceinfo", "A function's name and line, as JAX's errors give them")
@@ -118,6 +119,12 @@ class Names:
     check_impl = Name("checkify:check_p.impl", "Would skip an uncompiled `debug_check`", takes="args err_tree debug")
     kernel_types = Name("pallas.pallas_call:pallas_call_p.abstract_eval", "Would hide the effect of a check")
     composite_types = Name("lax.lax:composite_p.abstract_eval", "Would hide the effect of a check")
+    shard_map_checks = Name("shard_map:_shmap_checks", "Would hold a shard_map to the first mesh that it ran on", takes="mesh axis_names in_specs out_specs _smap")
+    eager_shard_map = Name("core:EvalTrace.process_shard_map", "Runs a shard_map outside jit, piece by piece", takes="trace prim fun args mesh in_specs check_vma newly_manual_axes debug_info")
+    live_arrays = Name("lib:xla_client.Client.live_arrays", "Lists arrays on stand-ins")
+    key_shards = Name("random.prng:PRNGKeyArray.addressable_shards or prng:PRNGKeyArray.addressable_shards", "Lists the replicas of a faked pmap's keys")
+    user_frames = Name("source_info_util:user_frames", "The lines that led to an equation")
+    chlo = Name("lib.mlir.dialects:chlo", "Reads the dimensions of a ragged product")
 
     # pmap and shard_map.
     pmap_build = Name("pmap:_cached_shard_map", "Makes the function that a pmap call runs", takes="fun? args?")
@@ -196,8 +203,6 @@ class Names:
     compiler_live_arrays = Name("lib:_jax.CompileOnlyPyClient.live_arrays", "Lists a dry run's arrays")
     compiler_local_device_count = Name("lib:_jax.CompileOnlyPyClient.local_device_count", "Counts host 0's devices")
     compiler_local_devices = Name("lib:_jax.CompileOnlyPyClient.local_devices", "Lists host 0's devices")
-    compiler_takes_shardy = Name("lib:_jax.CompileOnlyPyClient.serialize_with_sdy", "Added: a client with hardware has it", optional=True)
-    compiler_crosses_hosts = Name("lib:_jax.CompileOnlyPyClient.supports_cross_host_transfers", "Added: a client with hardware has it", optional=True)
     running_in_cloud_tpu_vm = Name("cloud_tpu_init:running_in_cloud_tpu_vm", "Makes JAX write kernels for the installed libtpu")
 
     # Hosts.
@@ -214,6 +219,7 @@ class Names:
     colocated_lookup = Name("jax.experimental.colocated_python.func:_SpecializedCollection.get", "Would fail obscurely on what is no array", takes="self args_leaves pytreedef func_info specialization")
     colocated_specialize = Name("jax.experimental.colocated_python.func:_uncached_get_specialized_func", "Makes a colocated program")
     colocated_serialize = Name("jax.experimental.colocated_python.serialization:_serialize", "Refuses what JAX could not send")
+    sync_point = Name("jax.experimental.multihost_utils:reached_preemption_sync_point", "Says that a host may save and exit", takes="step_id")
 
     # Arrays and transfers.
     array_module = Name("array:", "Its other names, for pmap")
@@ -256,6 +262,10 @@ class Names:
     shard_arg_handlers = Name("interpreters.pxla:shard_arg_handlers", "Moves a stand-in array to real devices")
     shard_args = Name("interpreters.pxla:shard_args", "Places the arguments of a call", takes="shardings layouts copy_semantics args canonicalize")
     layout_constraint_impl = Name("pjit:layout_constraint_p.impl", "An eager `with_layout_constraint`", takes="x layout")
+    reshard_on_the_host = Name("array:shard_sharded_device_array_slow_path", "Chooses the copies that are moved")
+    guard_state = Name("lib:guard_lib.thread_local_state", "Tells an explicit transfer")
+    call_exported_p = Name("export._export:call_exported_p", "Runs an exported function")
+    set_log_level = Name("lib:utils.absl_set_min_log_level", "Lets the partitioner log its warnings")
 
     # Lowering.
     lower_jaxpr_to_module = Name("interpreters.mlir:lower_jaxpr_to_module", "Lowers a program", takes="module_name jaxpr num_const_args in_avals out_avals? ordered_effects platforms backend axis_context donated_args replicated_args arg_shardings result_shardings in_layouts out_layouts arg_names result_names num_partitions all_default_mem_kind input_output_aliases propagated_out_mem_kinds lowering_parameters")
@@ -307,9 +317,10 @@ class Names:
     ir_context = Name("interpreters.mlir:make_ir_context", "Parses a module")
     make_mpi_collectives = Name("lib:_jax.make_mpi_collectives", "Lets a CPU compile for many devices")
     custom_call_targets = Name("lib:xla_client.custom_call_targets", "Finds a handler that takes any operands")
+    lower_a_rule = Name("interpreters.mlir:build_mlir_module_helper", "Lowers the rule of a custom_partitioning", takes="closed_jaxpr name platforms backend axis_context")
+    cost_analysis = Name("lib:_jax.hlo_module_cost_analysis", "Counts a partitioned program's operations")
 
     # Kernels.
-    callback_log_off = Name("callback:logger.disabled", "Or each device logs one failure")
     io_callback = Name("callback:io_callback", "Notes the line of a simulator's step", takes="callback result_shape_dtypes args sharding ordered kwargs")
     run_core = Name("pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores", takes="jaxpr consts args")
     reset_gpu_simulator = Name("pallas.mosaic_gpu.interpret.gpu_callbacks:reset_gpu_interpret_mode_state", "Recovers from a kernel's failure")
@@ -335,6 +346,21 @@ class Names:
     lower_pallas_call = Name("pallas.pallas_call:_pallas_call_lowering", "Gets a kernel", takes="ctx in_nodes interpret params")
     mosaic_attention_libraries = Name("jax.experimental.pallas.ops.gpu.attention_mgpu:cuda_versions", "Would say that CUDA is missing")
     cudnn_libraries = Name("cudnn.fused_attention_stablehlo:cuda_versions", "Would say that cuDNN is missing")
+    run_io_callback = Name("callback:io_callback_impl", "Makes those steps cheaper", takes="args result_avals callback sharding ordered")
+    simulator_failed = Name("pallas.mosaic.interpret.shared_memory:GenericSharedMemory.set_failed or pallas.mosaic.interpret.shared_memory:SharedMemory.set_failed", "Finds the first failure in a kernel", takes="self exception failed_thread? top_level device_id? local_core_id?")
+    runtime_errors = Name("config:xla_runtime_errors", "Makes pl.debug_check raise")
+    empty = Name("lax.lax:empty", "Makes it implausible for jax.empty_ref too")
+    new_barrier = Name("pallas.mosaic_gpu.interpret.shared_memory:Barrier.__init__", "Finds deadlocks", takes="self shared_memory num_pallas_threads_per_block? ref_count num_arrivals orders_tensor_core? enable_logging num_participating_threads?")
+    memory_ref = Name("jax.experimental.pallas:MemoryRef", "Describes such memory")
+    run_scoped = Name("jax.experimental.pallas:run_scoped", "Allocates in a kernel")
+    debug_checks_on = Name("pallas.core:debug_checks_enabled", "For pl.debug_check")
+
+    # Dry runs.
+    kind_of_devices = Name("lib:xla_client.DeviceList.device_kind", "Refuses stand-ins")
+    client_attribute = Name("lib:xla_client.Client.__getattr__", "Says what a pod can do")
+    host_array_types = Name("abstract_arrays:array_types", "What may be put on several hosts")
+    is_c_api = Name("lib:xla_client.Client.is_c_api", "Says that a lowering has no cost analysis", optional=True)
+    runtime_type = Name("lib:xla_client.Client.runtime_type", "Says that nothing can run")
 
     # Launching.
     build_launcher = Name("interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call", "Makes the function that starts a program", takes="self")

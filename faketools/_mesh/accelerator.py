@@ -16,13 +16,10 @@ from faketools._hardware.devices import hardware_of
 from faketools._jax.compiled.types import CompileOptions, Module
 from faketools._jax.hooks import host_sync
 from faketools._jax.hooks.lowering import Rules
-from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
 from faketools._mesh.kernels import rules as kernels
 
-_CALL_EXPORTED_P = Name("export._export:call_exported_p", "Runs an exported function")
-_GUARD_STATE = Name("lib:guard_lib.thread_local_state", "Tells an explicit transfer")
 # In a module's text, a product whose operands the hardware may round.
 _ROUNDED_PRODUCT = re.compile(
     r"stablehlo\.(dot_general|convolution)(?!.*HIGHEST.*HIGHEST)"
@@ -38,7 +35,7 @@ def lowering_rules(platform: str) -> Rules:
     return (
         (private.platform_index_p, functools.partial(_platform_index, platform)),
         (lax.cond_p, functools.partial(_cond, platform)),
-        (_CALL_EXPORTED_P.value, functools.partial(_call_exported, platform)),
+        (private.call_exported_p, functools.partial(_call_exported, platform)),
         *kernels.lowering_rules(platform),
     )
 
@@ -71,7 +68,7 @@ def _guard_read(array: Any, via: str) -> None:
     level = jax.config.jax_transfer_guard_device_to_host
     if level not in ("disallow", "disallow_explicit") or via:  # DLPack moves nothing.
         return
-    state = _GUARD_STATE.value()
+    state = private.guard_state()
     is_explicit = state.explicit_device_get or state.explicit_device_put
     hardware = hardware_of(array.sharding._internal_device_list[0].client)
     if hardware is None or hardware.chip.platform == "cpu":

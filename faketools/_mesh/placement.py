@@ -16,7 +16,6 @@ from faketools._hardware.devices import StandIn, buffer_sharding, on_stand_ins
 from faketools._jax.compiled.types import Transfer
 from faketools._jax.hooks import transfers
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.types import Aval
@@ -33,10 +32,6 @@ from faketools._mesh.array import (
     unknown_about,
 )
 from faketools._mesh.assembly import spread_over
-
-_RESHARD_ON_THE_HOST = Name(
-    "array:shard_sharded_device_array_slow_path", "Chooses the copies that are moved"
-)
 
 
 def _shard_args(
@@ -199,7 +194,9 @@ def _with_copies_moved(array: MeshArray, move: Transfer, by_a_program: bool) -> 
     elif [shard.index for shard in shards] == list(wanted.values()):
         pieces = [shard.data for shard in shards]
     else:
-        moved = _RESHARD_ON_THE_HOST.value(array, list(wanted), wanted.values(), move.s)
+        moved = private.reshard_on_the_host(
+            array, list(wanted), wanted.values(), move.s
+        )
         return moved if type(moved) is MeshArray else move.result_handler(moved)
     return private.batched_device_put(move.aval, move.s, pieces, list(wanted))
 

@@ -18,7 +18,6 @@ from faketools._errors import NoDataError
 from faketools._jax import unknowns
 from faketools._jax.compiled import buffers
 from faketools._jax.hooks import array_type, host_sync
-from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.unknowns import Aspect
 from faketools._pod import runs
@@ -28,10 +27,6 @@ from faketools._pod.known.values import Data, DryArray, Value, is_small
 from faketools._pod.runs import Allocation, Devices, DryRun
 from faketools._util.frames import user_location
 from faketools._util.text import array_name
-
-_HOST_ARRAY_TYPES = Name(
-    "abstract_arrays:array_types", "What may be put on several hosts"
-)
 
 _OF_DATA = Aspect.VALUES, Aspect.COPIES
 _USE_ANOTHER_FAKE = "Check values under fake_mesh or fake_devices"
@@ -276,7 +271,7 @@ def live_arrays(run: DryRun) -> list[PodArray]:
 @functools.cache
 def register() -> None:
     array_type.register(PodArray, _as_constant)
-    _HOST_ARRAY_TYPES.value.add(made_up.MadeUp)
+    private.host_array_types.add(made_up.MadeUp)
     unknowns.register(_why_unknown)
 
 

@@ -9,12 +9,8 @@ from faketools._hardware import start_up
 from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.devices import on_live_arrays, on_memory_stats
 from faketools._jax.hooks.patch import patched, wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names
 from faketools._pod import array, between_hosts, runs
-
-_CLIENT_ATTRIBUTE = Name("lib:xla_client.Client.__getattr__", "Says what a pod can do")
-_KIND_OF_DEVICES = Name("lib:xla_client.DeviceList.device_kind", "Refuses stand-ins")
 
 # What JAX asks of a client, and a client with hardware affirms.
 _ABILITIES = "serialize_with_sdy", "supports_cross_host_transfers"
@@ -29,8 +25,8 @@ def as_first_host() -> Iterator[None]:
                 Names.compiler_local_device_count, lambda c: len(_local_devices(c))
             ),
             wrapped(Names.compiler_live_arrays, _live_arrays),
-            wrapped(_CLIENT_ATTRIBUTE, _attribute),
-            wrapped(_KIND_OF_DEVICES, _device_kind),
+            wrapped(Names.client_attribute, _attribute),
+            wrapped(Names.kind_of_devices, _device_kind),
             on_memory_stats(_memory_stats),
             on_live_arrays(_live_arrays),
             # These would wait for a coordinator or for hosts that do not exist.

@@ -7,11 +7,10 @@ import jax
 
 from faketools._jax import jaxprs
 from faketools._jax.extend import source_info_util
-from faketools._jax.lookup import Name
+from faketools._jax.names import private
 from faketools._jax.types import Jaxpr, SourceInfo
 from faketools._util.frames import is_users
 
-_USER_FRAMES = Name("source_info_util:user_frames", "The lines that led to an equation")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _RECOMPUTED = "rematted_computation"  # The scope in which `jax.checkpoint` recomputes.
 
@@ -26,7 +25,7 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, source: SourceInfo) -> "Place":
         """A traceback ends where its jaxpr's trace began, so add that with `within`."""
-        frames = _USER_FRAMES.value(source.traceback)
+        frames = private.user_frames(source.traceback)
         names = {kind: list[str]() for kind in ("Scope", "Transform")}
         for entry in source.name_stack.stack:
             names[type(entry).__name__].append(entry.name)

@@ -24,14 +24,10 @@ from faketools._jax.arrays import has_one_buffer
 from faketools._jax.extend import source_info_util
 from faketools._jax.hooks.jit_calls import JitCall, Proceed, on_jit_call
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
+from faketools._jax.names import Names
 from faketools._jax.types import Jaxpr
 from faketools._programs.places import Place, is_jaxs_own
 from faketools._util.text import describe
-
-_EAGER_SHARD_MAP = Name(
-    "core:EvalTrace.process_shard_map", "Runs a shard_map outside jit, piece by piece"
-)
 
 # These return their operands, and one of two runs may well have more of them.
 _IDENTITIES = {
@@ -68,7 +64,7 @@ class Recorder:
     def __call__(self, function: Callable[[], object]) -> object:
         with (
             on_jit_call(self._jit_call, every_call=True),
-            wrapped(_EAGER_SHARD_MAP, self._eager_map),
+            wrapped(Names.eager_shard_map, self._eager_map),
         ):
             result = function()
         for path, leaf in results.by_path(result).items():

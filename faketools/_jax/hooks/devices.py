@@ -18,11 +18,8 @@ from faketools._jax.compiled.types import Client
 from faketools._jax.config import global_setting
 from faketools._jax.hooks.patch import Wrapper, changed, patched, wrapped
 from faketools._jax.hooks.settings import start_up_options_accepted
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
 from faketools._util.shared_patch import SharedPatch
-
-_LIVE_ARRAYS = Name("lib:xla_client.Client.live_arrays", "Lists arrays on stand-ins")
 
 # A client costs a few threads for each device, and lives while code compiled for it
 # is cached. So clients are reused, and there is a limit to how many are kept.
@@ -97,7 +94,7 @@ def on_memory_stats(
 
 def on_live_arrays(subscriber: Wrapper) -> AbstractContextManager[None]:
     """`subscriber(read, client)` answers `client.live_arrays()`."""
-    return wrapped(_LIVE_ARRAYS, subscriber)
+    return wrapped(Names.live_arrays, subscriber)
 
 
 def backends_started() -> bool:

@@ -7,16 +7,8 @@ from collections.abc import Iterator
 import jax
 
 from faketools._jax.hooks.patch import Wrapper, wrapped
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 from faketools._util.shared_patch import SharedPatch
-
-_SET_IN_THREAD = Name(
-    "config:State.__call__", "Sees jit turned off in a thread", takes="self new_val"
-)
-_SET_IN_PROCESS = Name(
-    "config:State._set", "Sees jit turned off in the process", takes="self value"
-)
 
 
 @contextlib.contextmanager
@@ -49,7 +41,7 @@ def _on_set(
 
 @contextlib.contextmanager
 def _hooks(_: threading.Event) -> Iterator[None]:
-    with wrapped(_SET_IN_THREAD, _on_set), wrapped(_SET_IN_PROCESS, _on_set):
+    with wrapped(Names.set_in_thread, _on_set), wrapped(Names.set_in_process, _on_set):
         yield
 
 

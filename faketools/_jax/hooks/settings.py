@@ -7,12 +7,7 @@ import jax
 
 from faketools._jax.config import global_setting
 from faketools._jax.hooks.patch import changed, wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names, private
-
-_TRACERS_SETTINGS = Name(
-    "interpreters.partial_eval:config", "Where `no_tracing` is tested for a real trace"
-)
 
 
 @contextlib.contextmanager
@@ -73,7 +68,7 @@ def no_tracing_off_the_fast_path() -> Iterator[None]:
     with (
         changed(Names.no_tracing, lambda real: _Pinned(real, False)),
         changed(
-            _TRACERS_SETTINGS,
+            Names.tracers_settings,
             lambda module: _SettingsWith(module, no_tracing=jax.no_tracing),
         ),
     ):

@@ -11,10 +11,8 @@ from jax import lax
 
 from faketools._jax.hooks.patch import patched
 from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 from faketools._jax.types import Primitive
-
-_CUDNN_ATTENTION = Name("cudnn.fused_attention_stablehlo:", "Its primitives")
 
 Function = Callable[..., list[jax.Array]]
 _HEADS_FIRST = 1  # The layout BNTH. The other is BTNH.
@@ -38,7 +36,7 @@ def compiled_when_eager() -> Iterator[None]:
 
 
 def _place(name: str, attribute: str = "") -> Name:
-    return _CUDNN_ATTENTION.member(
+    return Names.cudnn_attention.member(
         f"_dot_product_attention_{name}_p_wrapper{attribute}"
     )
 

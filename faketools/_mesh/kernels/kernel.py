@@ -10,15 +10,8 @@ import jax
 
 from faketools._jax import jaxprs, meshes
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
+from faketools._jax.names import Names, private
 from faketools._jax.types import Aval, Equation, Jaxpr
-
-_LOWER_PALLAS_CALL = Name("pallas.pallas_call:_pallas_call_lowering", "Gets a kernel")
-_MPMD_MAP_AS_PALLAS_CALL = Name(
-    "pallas.mpmd:_mpmd_map_fallback_lowering", "Restates pl.kernel as a pallas_call"
-)
-_DEBUG_CHECKS_ON = Name("pallas.core:debug_checks_enabled", "For pl.debug_check")
-_WRITE_EFFECT = Name("state.types:WriteEffect", "Says which references are written")
 
 # These are what `pl.pallas_call` binds, and `pl.kernel` and `pl.core_map`.
 PRIMITIVES = ("pallas_call", "mpmd_map")
@@ -38,8 +31,8 @@ class Kernel:
         if "meshes" in params:
             # Only a lowering rule restates it. Of its context, that reads the types.
             context = types.SimpleNamespace(avals_in=operands)
-            with wrapped(_LOWER_PALLAS_CALL, lambda *_, **restated: restated):
-                params = _MPMD_MAP_AS_PALLAS_CALL.value(context, *operands, **params)
+            with wrapped(Names.lower_pallas_call, lambda *_, **restated: restated):
+                params = private.mpmd_map_as_pallas_call(context, *operands, **params)
         params = dict(params)
         interpret = params.pop("interpret")
         return Kernel(params, interpret)
@@ -72,7 +65,7 @@ class Kernel:
 
     @property
     def has_debug_checks(self) -> bool:
-        is_on = _DEBUG_CHECKS_ON.value()
+        is_on = private.debug_checks_on()
         return is_on and any(e.primitive.name == "check" for e in self.equations)
 
     @property
@@ -96,7 +89,7 @@ class Kernel:
     def writes_prefetched_scalars(self) -> bool:
         scalars = self.body.invars[: self.mapping.num_index_operands]
         return any(
-            isinstance(effect, _WRITE_EFFECT.value) and effect.input in scalars
+            isinstance(effect, private.write_effect) and effect.input in scalars
             for effect in self.body.effects
         )
 

@@ -22,28 +22,10 @@ from jax.typing import ArrayLike, DTypeLike
 from faketools._jax import jaxprs, meshes
 from faketools._jax.hooks.lowering import on_rule
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 from faketools._jax.types import LoweringRuleContext
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.positions import body_that_asks_first
-
-_PLAIN_INTERPRETER = Name(
-    "pallas.hlo_interpreter:pallas_call_hlo_interpret", "Runs a kernel as a loop"
-)
-_BLOCK_START = Name(
-    "pallas.core:BlockMapping.compute_start_indices_interpret", "Checks a block's place"
-)
-_READ_BLOCK = Name("pallas.hlo_interpreter:_dynamic_slice", "Clears an output's block")
-_UNWRITTEN = Name("pallas.primitives:uninitialized_value", "Makes it implausible")
-_EMPTY = Name("lax.lax:empty", "Makes it implausible for jax.empty_ref too")
-_READ_REF = Name("state.discharge:_index_array", "Checks the bounds of a read")
-_WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
-_DISCHARGE_RULES = Name("state.discharge:_discharge_rules", "Checks a masked load")
-_TRANSFORMED = Name("state.discharge:transform_array", "Reads through a view")
-_RUNTIME_ERRORS = Name("config:xla_runtime_errors", "Makes pl.debug_check raise")
-_INDEXER = Name("state.indexing:NDIndexer", "The indices into a reference")
-_SLICE = Name("state.indexing:Slice", "The type of pl.ds")
 
 # What `ref.reshape` and `ref.bitcast` make, and what each changes.
 _VIEWS = {"ReshapeTransform": "shape", "BitcastTransform": "dtype"}
@@ -60,22 +42,28 @@ def lower(
         left = iter(sizes)
         grid[:] = [n if isinstance(n, int) else next(left) for n in kernel.mapping.grid]
         params = {**kernel.params, "jaxpr": body_that_asks_first(kernel)}
-        return list(_PLAIN_INTERPRETER.value(*sizes, *args[count:], **params))
+        return list(private.plain_interpreter(*sizes, *args[count:], **params))
 
     with contextlib.ExitStack() as stack:
         for place, wrapper in (
-            (_BLOCK_START, functools.partial(_block_start, kernel, platform, grid)),
-            (_READ_BLOCK, _read_block),
-            (_UNWRITTEN, functools.partial(_unwritten, kernel)),
-            (_EMPTY, lambda _, shape, dtype, **__: jnp.full(shape, _garbage(dtype))),
-            (_READ_REF, _read),
-            (_WRITE_REF, _write),
+            (
+                Names.block_start,
+                functools.partial(_block_start, kernel, platform, grid),
+            ),
+            (Names.read_block, _read_block),
+            (Names.unwritten, functools.partial(_unwritten, kernel)),
+            (
+                Names.empty,
+                lambda _, shape, dtype, **__: jnp.full(shape, _garbage(dtype)),
+            ),
+            (Names.read_ref, _read),
+            (Names.write_ref, _write),
         ):
             stack.enter_context(wrapped(place, in_this_thread(wrapper)))
         for primitive in {equation.primitive for equation in kernel.equations}:
             if rule := _MENDED_RULES.get(primitive.name):
                 change = functools.partial(around, in_this_thread(rule))
-                table = _DISCHARGE_RULES.value
+                table = private.discharge_rules
                 stack.enter_context(item_changed(table, primitive, change))
         if kernel.has_debug_checks:
             check = in_this_thread(_debug_check)
@@ -194,7 +182,7 @@ def unchecked_indices(indexer: Any) -> Iterator[tuple[int, jax.Array, int]]:
     """Yields the dimension, start and extent of each index that tracing left open."""
     for dim, index in enumerate(indexer.indices):
         start, extent = index, 1
-        if isinstance(index, _SLICE.value):
+        if isinstance(index, private.Slice):
             start, extent = index.start, (index.size - 1) * index.stride + 1
         if not (isinstance(start, int) and 0 <= start <= indexer.shape[dim] - extent):
             yield dim, jnp.asarray(start, jnp.int32), extent
@@ -208,7 +196,7 @@ def _read(
     for dim, start, extent in unchecked_indices(indexer):
         margins[dim] = (extent, extent, 0)
         start = lax.clamp(np.int32(-extent), start, np.int32(array.shape[dim])) + extent
-        is_slice = isinstance(indices[dim], _SLICE.value)
+        is_slice = isinstance(indices[dim], private.Slice)
         indices[dim] = (
             dataclasses.replace(indices[dim], start=start) if is_slice else start
         )
@@ -236,7 +224,7 @@ def _masked_load(
     tree = params["args_tree"]
     _, transforms, mask, _ = tree.unflatten(args[-tree.num_leaves :])
     indices = getattr(transforms[-1], "indices", ()) if transforms else ()
-    if indices and not any(isinstance(i, _SLICE.value) for i in indices):
+    if indices and not any(isinstance(i, private.Slice) for i in indices):
         for dim, index, _ in unchecked_indices(transforms[-1]):
             outside = (index < 0) | (index >= transforms[-1].shape[dim])
             outside &= True if mask is None else mask
@@ -251,14 +239,14 @@ def _masked_swap(original: Wrapper, *args: object, **params: Any) -> object:
     if mask is not None:
         if len(transforms) < 2:
             return _with_arrays(original, *args, **params)
-        value = jnp.where(mask, value, _TRANSFORMED.value(array, transforms))
-    old, new = _WRITE_REF.value(array, transforms, value)
+        value = jnp.where(mask, value, private.transformed(array, transforms))
+    old, new = private.write_ref(array, transforms, value)
     return (new, *[None] * (tree.num_leaves - 1)), old
 
 
 def _debug_check(rule: Wrapper, *args: object, debug: bool, **params: object) -> object:
     """A CPU skips it, and makes an ordinary check only with this option."""
-    with _RUNTIME_ERRORS.value(True):
+    with private.runtime_errors(True):
         return rule(*args, debug=False, **params)
 
 
@@ -277,7 +265,7 @@ def _write(
 ) -> object:
     line = jaxprs.source_line()
     for indexer in transforms:
-        if not isinstance(indexer, _INDEXER.value):
+        if not isinstance(indexer, private.Indexer):
             continue
         for dim, start, extent in unchecked_indices(indexer):
             low, high = start.min(), start.max() + extent
@@ -299,11 +287,11 @@ def swapped(
     """Returns the old value and the new array. JAX 0.10 knows only indexers."""
     for i, view in enumerate(transforms):
         if field := _VIEWS.get(type(view).__name__):
-            outer = _TRANSFORMED.value(array, transforms[:i])
-            inner = _TRANSFORMED.value(outer, [view])
+            outer = private.transformed(array, transforms[:i])
+            inner = private.transformed(outer, [view])
             old, inner = swapped(swap, inner, transforms[i + 1 :], value)
             undo = dataclasses.replace(view, **{field: getattr(outer, field)})
-            return old, swap(array, transforms[:i], _TRANSFORMED.value(inner, [undo]))[
+            return old, swap(array, transforms[:i], private.transformed(inner, [undo]))[
                 1
             ]
     return swap(array, transforms, value)

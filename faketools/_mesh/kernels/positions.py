@@ -11,14 +11,10 @@ from jax import lax
 
 from faketools._jax import jaxprs
 from faketools._jax.extend import core
-from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.types import Equation, Jaxpr
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._replicas.core import primitives
-
-_RUN_SCOPED = Name("jax.experimental.pallas:run_scoped", "Allocates in a kernel")
-_MEMORY_REF = Name("jax.experimental.pallas:MemoryRef", "Describes such memory")
 
 _ASKING = ("program_id", "num_programs")
 _Answers = Mapping[tuple[str, int], jax.Array]
@@ -100,9 +96,9 @@ def _traced_again(
         scoped = params["jaxpr"]
         kinds = [v.aval for v in scoped.invars]
         opened = jaxprs.closed(private.convert_constvars_jaxpr(scoped))
-        results = _RUN_SCOPED.value(
+        results = private.run_scoped(
             functools.partial(run, opened, *args),
-            *(_MEMORY_REF.value(a.inner_aval, a.memory_space) for a in kinds),
+            *(private.memory_ref(a.inner_aval, a.memory_space) for a in kinds),
         )
     else:
         called, operands = primitives.called_jaxpr(name, params, args)

@@ -16,16 +16,12 @@ from faketools._hardware.description import Hardware
 from faketools._jax import meshes
 from faketools._jax.extend import core, source_info_util
 from faketools._jax.hooks.lowering import Rules
-from faketools._jax.lookup import Name
 from faketools._jax.names import private
 from faketools._jax.types import Equation, LoweringRuleContext
 from faketools._mesh.kernels import cudnn, plain, simulated
 from faketools._mesh.kernels.kernel import PRIMITIVES, Kernel
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.stacked.rewrites import REWRITES
-
-_PALLAS_CALL_P = Name("pallas.pallas_call:pallas_call_p", "To interpret kernels")
-_MPMD_MAP_P = Name("pallas.mpmd:mpmd_map_p", "The same for pl.kernel and pl.core_map")
 
 # A kernel for a simulator, with its place in a map. See `simulated.lower`.
 _in_a_map_p = core.Primitive("simulated_kernel")
@@ -49,7 +45,7 @@ def lowering_rules(platform: str) -> Rules:
     rules: Rules = ((_in_a_map_p, _lower_in_a_map),)
     if "jax.experimental.pallas" in sys.modules:  # It is slow to import.
         lower = functools.partial(_lower, platform)
-        rules += (_PALLAS_CALL_P.value, lower), (_MPMD_MAP_P.value, lower)
+        rules += (private.pallas_call_p, lower), (private.mpmd_map_p, lower)
     if platform == "cuda":
         rules += tuple((p, mlir.lower_fun(f)) for p, f in cudnn.functions().items())
     return rules

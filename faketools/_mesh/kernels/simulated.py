@@ -28,35 +28,13 @@ from faketools._jax.compiled.types import Client
 from faketools._jax.hooks.devices import host_client, pooled_clients
 from faketools._jax.hooks.lowering import on_rule
 from faketools._jax.hooks.patch import Wrapper, wrapped
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 from faketools._jax.types import Aval, LoweringRuleContext
 from faketools._mesh.kernels import steps
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.plain import in_this_thread
 from faketools._mesh.kernels.waits import Barriers, Waits
 from faketools._replicas.core.grid import Grid
-
-_TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
-_TPU_OPTIONS = Name("jax.experimental.pallas.tpu:InterpretParams", "Its options")
-_GPU_SIMULATOR = Name(
-    "pallas.mosaic_gpu.interpret.interpret_pallas_call:", "Mosaic GPU"
-)
-_GPU_OPTIONS = Name("pallas.mosaic_gpu.interpret.params:InterpretGPUParams", "Options")
-_RESET_GPU_SIMULATOR = Name(
-    "pallas.mosaic_gpu.interpret.gpu_callbacks:reset_gpu_interpret_mode_state",
-    "Recovers from a kernel's failure",
-)
-_RUN_CORE = Name(
-    "pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores"
-)
-_SIMULATOR_FAILED = Name(
-    "pallas.mosaic.interpret.shared_memory:GenericSharedMemory.set_failed or "
-    "pallas.mosaic.interpret.shared_memory:SharedMemory.set_failed",
-    "Finds the first failure in a kernel",
-)
-_IO_CALLBACK = Name("callback:io_callback", "Notes the line of a simulator's step")
-_RUN_IO_CALLBACK = Name("callback:io_callback_impl", "Makes those steps cheaper")
 
 # A CPU device takes 32 programs at a time, and a core's program may wait for another's.
 _CORES_PER_CPU = 16
@@ -142,7 +120,7 @@ class _Simulation:
         with (
             meshes.no_mesh(),  # So the kernel asks the default device what it is.
             private.extend_axis_env_nd(self._axes.items()),
-            wrapped(_IO_CALLBACK, in_this_thread(self._emit_step)),
+            wrapped(Names.io_callback, in_this_thread(self._emit_step)),
         ):
             own = [_plain_type(aval, skip=has_rows) for aval in avals]
             jaxpr = jax.make_jaxpr(self._interpret)(*own)
@@ -176,20 +154,20 @@ class _Simulation:
         name_of = functools.partial(self._name_of, int(row))
         with contextlib.ExitStack() as stack:
             if self._on_tpu:
-                stack.callback(_TPU_SIMULATOR.value.reset_tpu_interpret_mode_state)
+                stack.callback(private.tpu_simulator.reset_tpu_interpret_mode_state)
                 waits = Waits(name_of, lambda: self._thread.line)
                 stack.enter_context(waits.watching())
                 stack.enter_context(steps.copies_through_views())
             else:
-                stack.callback(_RESET_GPU_SIMULATOR.value)
+                stack.callback(private.reset_gpu_simulator)
                 barriers = Barriers(
                     self._rows.mesh.size, self._cores, lambda: self._thread.line
                 )
                 stack.enter_context(barriers.watching())
             run_core = functools.partial(self._run_core, itertools.count())
-            stack.enter_context(wrapped(_RUN_CORE, run_core))
-            stack.enter_context(wrapped(_SIMULATOR_FAILED, self._note_failure))
-            stack.enter_context(wrapped(_RUN_IO_CALLBACK, self._run_step))
+            stack.enter_context(wrapped(Names.run_core, run_core))
+            stack.enter_context(wrapped(Names.simulator_failed, self._note_failure))
+            stack.enter_context(wrapped(Names.run_io_callback, self._run_step))
             stack.enter_context(self._rounding())
             results = self._program(*jax.device_put(args, self._rows))
             jax.effects_barrier()  # A kernel may have no results.
@@ -284,11 +262,11 @@ def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
             params["compiler_params"], dimension_semantics=split if cores > 1 else None
         )
     options = kernel.interpret
-    if not isinstance(options, _TPU_OPTIONS.value):
-        options = _TPU_OPTIONS.value(
+    if not isinstance(options, private.tpu_options):
+        options = private.tpu_options(
             out_of_bounds_reads="uninitialized", num_cores_or_threads=cores
         )
-    run = _TPU_SIMULATOR.value.interpret_pallas_call
+    run = private.tpu_simulator.interpret_pallas_call
     return functools.partial(run, interpret_params=options, **params), cores
 
 
@@ -296,6 +274,6 @@ def _gpu_simulator(kernel: Kernel) -> tuple[Wrapper, int]:
     """Also returns how many threads run at once."""
     mesh = kernel.params["mesh"]
     threads = (mesh.num_threads or 1) * math.prod(mesh.cluster) if mesh else 1
-    run = _GPU_SIMULATOR.value.interpret_pallas_call
-    options = _GPU_OPTIONS.value()
+    run = private.gpu_simulator.interpret_pallas_call
+    options = private.gpu_options()
     return functools.partial(run, interpret_params=options, **kernel.params), threads

@@ -17,13 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from faketools._jax.hooks.patch import Wrapper, wrapped
-from faketools._jax.lookup import Name
+from faketools._jax.names import Names, private
 from faketools._mesh.kernels.plain import swapped, unchecked_indices
-
-_TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
-_INDEXER = Name("state.indexing:NDIndexer", "The indices into a reference")
-_TRANSFORMED = Name("state.discharge:transform_array", "Reads through a view")
-_WRITE_REF = Name("state.discharge:transform_swap_array", "Checks those of a write")
 
 _Step = Callable[..., Any]
 _COPY_TARGET = 11  # The argument of a copy that names the other device.
@@ -40,7 +35,7 @@ def mended(step: Wrapper) -> Wrapper:
     if name not in _MENDED:
         return step
     # If a step fails, it must tell the other devices, which would wait for ever.
-    reporting: Callable[[Wrapper], Wrapper] = _TPU_SIMULATOR.value.fail_on_exception
+    reporting: Callable[[Wrapper], Wrapper] = private.tpu_simulator.fail_on_exception
     bare = inspect.unwrap(getattr(step, "func", step))
     options = getattr(step, "keywords", {})
     return reporting(functools.partial(_MENDED[name], bare, **options))
@@ -50,8 +45,8 @@ def mended(step: Wrapper) -> Wrapper:
 def copies_through_views() -> Iterator[None]:
     """A copy is no step of its own, and calls these when it is awaited."""
     with (
-        wrapped(_TPU_SIMULATOR.member("get.__wrapped__"), _get),
-        wrapped(_TPU_SIMULATOR.member("store.__wrapped__"), _store),
+        wrapped(Names.tpu_simulator.member("get.__wrapped__"), _get),
+        wrapped(Names.tpu_simulator.member("store.__wrapped__"), _store),
     ):
         yield
 
@@ -70,7 +65,7 @@ def _copy(step: _Step, *args: Any, **options: object) -> object:
 
 
 def _check_exists(device: Any) -> None:
-    count = _TPU_SIMULATOR.member("_shared_memory").value.num_devices
+    count = Names.tpu_simulator.member("_shared_memory").value.num_devices
     if device is not None and not 0 <= device < count:
         raise IndexError(f"device_id is {device}, but the mesh has {count} devices")
 
@@ -80,7 +75,7 @@ def _split(transforms: Sequence[object]) -> tuple[tuple[object, ...], Sequence[A
 
     The simulator knows only indexers.
     """
-    kind = _INDEXER.value
+    kind = private.Indexer
     transforms = tuple(map(_with_numbers, transforms))
     known = tuple(itertools.takewhile(lambda x: isinstance(x, kind), transforms))
     view = transforms[len(known) :]
@@ -91,7 +86,7 @@ def _split(transforms: Sequence[object]) -> tuple[tuple[object, ...], Sequence[A
 
 def _with_numbers(transform: Any) -> object:
     """Gives an indexer Python's integers, and none that counts from the end."""
-    if not isinstance(transform, _INDEXER.value):
+    if not isinstance(transform, private.Indexer):
         return transform
 
     def plain(index: Any) -> object:
@@ -104,7 +99,7 @@ def _with_numbers(transform: Any) -> object:
 
 
 def _is_in_bounds(transforms: Iterable[object]) -> bool:
-    indexers = (each for each in transforms if isinstance(each, _INDEXER.value))
+    indexers = (each for each in transforms if isinstance(each, private.Indexer))
     return not any(any(unchecked_indices(each)) for each in indexers)
 
 
@@ -112,7 +107,7 @@ def _get(step: _Step, *args: Any, **options: object) -> object:
     known, view = _split(args[_PLACE])
     token, value = step(*args[:_PLACE], known, *args[_PLACE + 1 :], **options)
     if view:
-        value = np.asarray(_TRANSFORMED.value(jnp.asarray(value), view))
+        value = np.asarray(private.transformed(jnp.asarray(value), view))
     return token, value
 
 
@@ -121,8 +116,8 @@ def _written(args: Sequence[Any]) -> tuple[object, Sequence[object]]:
     known, view = _split(args[_PLACE])
     if not view:
         return None, (*args[:_PLACE], known, *args[_PLACE + 1 :])
-    _, whole = _TPU_SIMULATOR.value.get.__wrapped__(*args[:_PLACE], known)
-    old, whole = swapped(_WRITE_REF.value, jnp.asarray(whole), view, args[_PLACE + 1])
+    _, whole = private.tpu_simulator.get.__wrapped__(*args[:_PLACE], known)
+    old, whole = swapped(private.write_ref, jnp.asarray(whole), view, args[_PLACE + 1])
     return old, (*args[:_PLACE], known, np.asarray(whole), *args[_PLACE + 2 :])
 
 
@@ -136,7 +131,7 @@ def _swap(step: _Step, *args: Any, **options: object) -> object:
     with _writing:
         if mask is not None and _is_in_bounds(map(_with_numbers, transforms)):
             # The simulator checks each dimension of a mask against the first.
-            _, kept = _TPU_SIMULATOR.value.get.__wrapped__(*place, transforms)
+            _, kept = private.tpu_simulator.get.__wrapped__(*place, transforms)
             new, mask = np.where(mask, new, kept), None
         old, plain = _written((*place, transforms, new, mask))
         token, value = step(*plain, **options)

@@ -9,18 +9,7 @@ from typing import Any, NamedTuple
 
 from faketools._jax import jaxprs
 from faketools._jax.hooks.patch import Wrapper, wrapped
-from faketools._jax.lookup import Name
-
-_SEMAPHORE_WAIT = Name(
-    "pallas.mosaic.interpret.shared_memory:Semaphore.wait", "Finds deadlocks"
-)
-_TPU_SIMULATOR = Name("pallas.mosaic.interpret.interpret_pallas_call:", "Runs copies")
-_RUN_CORE = Name(
-    "pallas.mosaic.interpret.thread_map:_run_jaxpr", "Runs one of two cores"
-)
-_NEW_BARRIER = Name(
-    "pallas.mosaic_gpu.interpret.shared_memory:Barrier.__init__", "Finds deadlocks"
-)
+from faketools._jax.names import Names
 
 _POLL_SECONDS = 0.05
 _MOST_LISTED = 8
@@ -66,9 +55,11 @@ class Waits:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with (
-            wrapped(_SEMAPHORE_WAIT, self._wait),
-            wrapped(_RUN_CORE, self._run_core),
-            wrapped(_TPU_SIMULATOR.member("_clear_shared_memory"), self._keep_memory),
+            wrapped(Names.semaphore_wait, self._wait),
+            wrapped(Names.run_core, self._run_core),
+            wrapped(
+                Names.tpu_simulator.member("_clear_shared_memory"), self._keep_memory
+            ),
         ):
             yield
         self._check_nothing_is_left()
@@ -79,7 +70,7 @@ class Waits:
             self._finished_cores += 1
 
     def _keep_memory(self, original: Wrapper) -> None:
-        self._memory = _TPU_SIMULATOR.member("_shared_memory").value
+        self._memory = Names.tpu_simulator.member("_shared_memory").value
         original()
 
     def _wait(
@@ -173,7 +164,10 @@ class Barriers:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with wrapped(_NEW_BARRIER, self._new_barrier), wrapped(_RUN_CORE, self._run):
+        with (
+            wrapped(Names.new_barrier, self._new_barrier),
+            wrapped(Names.run_core, self._run),
+        ):
             yield
 
     def _run(

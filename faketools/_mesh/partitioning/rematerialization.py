@@ -17,15 +17,11 @@ from collections.abc import Iterator
 import jax
 
 from faketools._hardware.partitioner import Partitioned
-from faketools._jax.lookup import Name
+from faketools._jax.names import private
 from faketools._programs import hlo
 from faketools._programs.sources import own_line
 from faketools._util.frames import user_location
 from faketools._util.text import bytes_text
-
-_SET_LOG_LEVEL = Name(
-    "lib:utils.absl_set_min_log_level", "Lets the partitioner log its warnings"
-)
 
 _STDERR, _END = 2, b"\0faketools\0\n"
 _LOGGED = re.compile(
@@ -82,11 +78,11 @@ def _warnings_logged() -> Iterator[None]:
     if level not in ("2", "3"):
         yield
         return
-    _SET_LOG_LEVEL.value(1)
+    private.set_log_level(1)
     try:
         yield
     finally:
-        _SET_LOG_LEVEL.value(int(level))
+        private.set_log_level(int(level))
 
 
 def warn(log: list[re.Match[str]], program: Partitioned) -> None:

@@ -24,16 +24,9 @@ from faketools._jax.hooks.compiling import (
     on_compile,
 )
 from faketools._jax.hooks.patch import wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names
 from faketools._pod.compilers import cuda, libtpu, plugins, tpu_layouts
 
-_RUNTIME_TYPE = Name("lib:xla_client.Client.runtime_type", "Says that nothing can run")
-_IS_C_API = Name(
-    "lib:xla_client.Client.is_c_api",
-    "Says that a lowering has no cost analysis",
-    optional=True,
-)
 _COMPILE_ONLY = "compile_only_runtime"
 
 _compilers = weakref.WeakKeyDictionary[Client, Subscriber]()
@@ -79,9 +72,9 @@ def compiling_for_pods() -> Iterator[None]:
         # Such a client cannot load from the persistent cache, and must not fill it.
         cache_bypassed(lambda client: client.runtime_type == _COMPILE_ONLY),
         compile_options.taking_stand_ins(),
-        wrapped(_RUNTIME_TYPE, _runtime_type),
-        wrapped(_IS_C_API, _is_a_plugin)
-        if _IS_C_API.exists
+        wrapped(Names.runtime_type, _runtime_type),
+        wrapped(Names.is_c_api, _is_a_plugin)
+        if Names.is_c_api.exists
         else contextlib.nullcontext(),
         wrapped(Names.client_default_layout, _default_layout),
     ):

@@ -12,15 +12,9 @@ from collections.abc import Callable, Iterator
 import jax
 
 from faketools._jax.hooks.lowering import on_rule
-from faketools._jax.lookup import Name
-from faketools._jax.names import private
+from faketools._jax.names import Names, private
 from faketools._jax.types import Jaxpr, LoweringRuleContext
 from faketools._pod import runs
-
-_ATTENTION = Name("cudnn.fused_attention_stablehlo:", "The primitives that call cuDNN")
-_CUSTOM_CALL_TARGETS = Name(
-    "lib:xla_client.custom_call_targets", "Finds a handler that takes any operands"
-)
 
 NOTE = (
     "cuDNN's attention is estimated: it counts as one operation with its operands, "
@@ -39,7 +33,9 @@ def as_one_operation() -> Iterator[None]:
     """The rules run inside the compiler, which calls back to partition the kernel."""
     with contextlib.ExitStack() as stack:
         for kind in "fwd", "bwd", "fp8_fwd", "fp8_bwd":
-            primitive = _ATTENTION.member(f"_dot_product_attention_{kind}_p").value
+            primitive = Names.cudnn_attention.member(
+                f"_dot_product_attention_{kind}_p"
+            ).value
             stack.enter_context(on_rule(primitive, _lower, "cuda"))
         yield
 
@@ -69,6 +65,6 @@ def _lower(
 
 @functools.cache
 def _register_target() -> None:
-    handler = _CUSTOM_CALL_TARGETS.value("cpu")["dce_sink"]
+    handler = private.custom_call_targets("cpu")["dce_sink"]
     for platform in "cpu", "CUDA":
         jax.ffi.register_ffi_target(_TARGET, handler, platform=platform)

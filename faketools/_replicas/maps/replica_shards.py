@@ -15,17 +15,11 @@ from jax import lax
 from faketools._jax import meshes
 from faketools._jax.compiled.fake_programs import holds_replicas, replica_slices
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
-from faketools._jax.lookup import Name
 from faketools._jax.names import Names
 from faketools._jax.tracing import outside_traces
 from faketools._util.shared_patch import SharedPatch
 
 _ORBAX_MODULE = "orbax.checkpoint._src.serialization.replica_slices"
-_KEY_SHARDS = Name(
-    "random.prng:PRNGKeyArray.addressable_shards"
-    " or prng:PRNGKeyArray.addressable_shards",
-    "Lists the replicas of a faked pmap's keys",
-)
 
 
 class _ReplicaShard(jax.Shard):
@@ -56,7 +50,7 @@ def shards_for_replicas() -> Iterator[None]:
     """Makes `addressable_shards` of a marked array list each replica's slice."""
     with (
         wrapped(Names.array_shards, _addressable_shards),
-        wrapped(_KEY_SHARDS, _addressable_shards),
+        wrapped(Names.key_shards, _addressable_shards),
         contextlib.ExitStack() as adapted,
         _ADAPTED.on(adapted),
     ):

@@ -11,18 +11,15 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from faketools._jax.hooks.patch import patched
-from faketools._jax.lookup import Name, unsupported
-from faketools._jax.names import private
+from faketools._jax.lookup import unsupported
+from faketools._jax.names import Names, private
 
-_ARRAY_BUFFER = Name(
-    "lib:xla_client.ArrayImpl.__buffer__", "Would let NumPy read unseen", optional=True
-)
 _BF_GETBUFFER = 1  # Its number in CPython's typeslots.h.
 
 
 def turned_off() -> contextlib.AbstractContextManager[None]:
     if sys.version_info >= (3, 12):
-        return patched(_ARRAY_BUFFER, _refuse)
+        return patched(Names.array_buffer, _refuse)
     return _slot_cleared(private.ArrayImpl)
 
 

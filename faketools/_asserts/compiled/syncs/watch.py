@@ -15,23 +15,13 @@ from faketools._jax.hooks import host_sync, launching, transfers
 from faketools._jax.hooks.array_type import StandInArray
 from faketools._jax.hooks.jit_calls import on_run
 from faketools._jax.hooks.patch import Wrapper, wrapped
-from faketools._jax.lookup import Name
+from faketools._jax.names import Names
 from faketools._jax.releases import single_device_sharding
 from faketools._jax.tracing import is_staging
 from faketools._util.frames import user_location
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import describe
 
-_DEBUG_CALLBACK_BIND = Name(
-    "debugging:debug_callback_p.bind",
-    "Calls back without a program, outside jit",
-    takes="args params",
-)
-_DEBUG_PRINT_BIND = Name(
-    "debugging:debug_print_p.bind",
-    "Prints without a program, outside jit",
-    takes="args params",
-)
 _CALLING_BACK = ("faketools._replicas.", "faketools._mesh.kernels.")
 
 
@@ -151,8 +141,8 @@ def _hooks(_: Syncs) -> Iterator[None]:
         host_sync.on_read(_on_read),
         buffer_protocol.turned_off(),
         transfers.on_device_put(_on_device_put),
-        wrapped(_DEBUG_CALLBACK_BIND, _on_callback),
-        wrapped(_DEBUG_PRINT_BIND, _on_callback),
+        wrapped(Names.debug_callback_bind, _on_callback),
+        wrapped(Names.debug_print_bind, _on_callback),
         on_run(_on_jitted_call),
         launching.on_compiled_call(_on_compiled_call),
     ):
