@@ -57,9 +57,6 @@ def test_shown_output_must_match():
 
 def cases(paths):
     def marks(path):
-        text = path.read_text()
-        if path.name == "tutorial.md" and 'compiler="cpu"' not in text:
-            return [pytest.mark.tpu]
         return [pytest.mark.slow] if path.name in SLOW else []
 
     return [pytest.param(path, id=path.name, marks=marks(path)) for path in paths]

@@ -79,6 +79,8 @@ def for_the_cpu(module: Module, originals: list[Original]) -> Module:
                 ragged.replace(operation)
             elif operation.name == "chlo.scan":
                 _as_reduce_window(operation)
+            elif operation.name == "stablehlo.all_reduce":
+                _without_xor(operation)
             elif operation.name == "func.func":
                 _drop_tiles(operation)
             elif "algorithm" in attributes and "dot" in operation.name:
@@ -191,6 +193,15 @@ def _as_reduce_window(scan: Operation) -> None:
             hlo.return_([combined.result])
     scan.results[0].replace_all_uses_with(reduction.results[0])
     scan.erase()
+
+
+def _without_xor(all_reduce: Operation) -> None:
+    """A CPU cannot reduce by xor between devices. A maximum sends the same bytes."""
+    combine = all_reduce.regions[0].blocks[0].operations[0].operation
+    if combine.name == "stablehlo.xor":
+        with private.ir.InsertionPoint(combine), combine.location:
+            combine.result.replace_all_uses_with(private.hlo.maximum(*combine.operands))
+        combine.erase()
 
 
 def _make_opaque(call: Operation, originals: list[Original]) -> None:

@@ -27,6 +27,7 @@ _CONSTRAINED_BFLOAT16 = re.compile(r"sdy\.sharding_constraint .*: tensor<bf16>")
 
 _lock = threading.Lock()
 _with_devices: list[Client] = []
+_REDUCES_BY_XOR = re.compile(r'"stablehlo.all_reduce".*\n.*\n.*stablehlo\.xor')
 
 
 class Partitioned:
@@ -85,7 +86,7 @@ def partition(module: Module, options: CompileOptions, platform: str) -> Partiti
     text, originals = opaque.text_of(module), list[opaque.Original]()
     options = _for_the_cpu(options, platform, text)
     with contextlib.ExitStack() as stack:
-        if platform != "cpu":
+        if platform != "cpu" or _REDUCES_BY_XOR.search(text):
             module = opaque.for_the_cpu(module, originals)
         if platform != "cpu" and "@CustomSPMDPartitioning" in text:
             # The rule of a custom_partitioning is lowered while XLA compiles.

@@ -28,10 +28,10 @@ class Shards:
 
 def take_apart(array: jax.Array) -> Shards:
     keys = is_key(array)
-    # Not `addressable_shards`, which lists the replicas of a faked pmap's result.
-    devices = array.sharding.addressable_devices_indices_map(array.shape)
     with exactly():
-        parts = {device: array.addressable_data(i) for i, device in enumerate(devices)}
+        parts = {shard.device: shard.data for shard in array.addressable_shards}
+        if array.sharding.num_devices == 1:  # A faked pmap lists a shard per replica.
+            parts = dict.fromkeys(parts, array)
         data = {
             device: np.asarray(jax.random.key_data(part) if keys else part)
             for device, part in parts.items()

@@ -16,7 +16,7 @@ from faketools._jax.names import ATTRIBUTES, Names
 TABLE = {key: name for key, name in vars(Names).items() if isinstance(name, Name)}
 CHANGES = {"changed", "patched", "wrapped"}
 BY_TEXT = {"getattr", "hasattr", "member"}
-OF_OTHER_LIBRARIES = "_exit", "_get_library_path", "_getframe", "_testMethodName"
+OF_OTHER_LIBRARIES = "_exit _get_library_path _getframe _max_workers _testMethodName"
 
 
 @functools.cache
@@ -115,11 +115,13 @@ def test_jax_has_every_private_attribute():
 
 
 def test_every_private_attribute_of_jax_is_in_the_table():
-    ours, read = set(OF_OTHER_LIBRARIES), set()
+    ours, read = set(OF_OTHER_LIBRARIES.split()), set()
     for node in (node for nodes in modules().values() for node in nodes):
         if isinstance(node, ast.Attribute):
             is_own = getattr(node.value, "id", "") in ("self", "cls")
             (ours if is_own else read).add(node.attr)
+        elif isinstance(node, ast.AnnAssign):  # A field of a dataclass.
+            ours.add(getattr(node.target, "id", ""))
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in BY_TEXT:
             read.update(x.value for x in node.args[1:2] if isinstance(x, ast.Constant))
     listed = set(" ".join(ATTRIBUTES.values()).replace("?", "").split())

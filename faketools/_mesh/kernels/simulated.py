@@ -33,7 +33,7 @@ from faketools._jax.types import Aval, LoweringRuleContext
 from faketools._mesh.kernels import steps
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.plain import in_this_thread
-from faketools._mesh.kernels.waits import Barriers, Waits
+from faketools._mesh.kernels.waits import Barriers, Waits, on_core
 from faketools._replicas.core.grid import Grid
 
 # A CPU device takes 32 programs at a time, and a core's program may wait for another's.
@@ -165,7 +165,7 @@ class _Simulation:
                 )
                 stack.enter_context(barriers.watching())
             run_core = functools.partial(self._run_core, itertools.count())
-            stack.enter_context(wrapped(Names.run_core, run_core))
+            stack.enter_context(on_core(run_core))
             stack.enter_context(wrapped(Names.simulator_failed, self._note_failure))
             stack.enter_context(wrapped(Names.run_io_callback, self._run_step))
             stack.enter_context(self._rounding())

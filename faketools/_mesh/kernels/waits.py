@@ -16,6 +16,11 @@ _MOST_LISTED = 8
 _WARPS = 4  # In what Mosaic GPU calls a thread.
 
 
+def on_core(subscriber: Wrapper) -> contextlib.AbstractContextManager[None]:
+    """`subscriber(run, *args)` surrounds the work of each core, in its own thread."""
+    return wrapped(Names.run_core, subscriber)
+
+
 class _Wait(NamedTuple):
     semaphore: Any
     amount: int
@@ -56,7 +61,7 @@ class Waits:
     def watching(self) -> Iterator[None]:
         with (
             wrapped(Names.semaphore_wait, self._wait),
-            wrapped(Names.run_core, self._run_core),
+            on_core(self._run_core),
             wrapped(
                 Names.tpu_simulator.member("_clear_shared_memory"), self._keep_memory
             ),
@@ -166,7 +171,7 @@ class Barriers:
     def watching(self) -> Iterator[None]:
         with (
             wrapped(Names.new_barrier, self._new_barrier),
-            wrapped(Names.run_core, self._run),
+            on_core(self._run),
         ):
             yield
 
