@@ -19,6 +19,7 @@ FAKES = {
     "layouts": ft.fake_layouts,
     "lockstep": ft.lockstep,
     "mesh": lambda: ft.fake_mesh(4),
+    "named mesh": lambda: ft.fake_mesh("v5e-4"),
     "pmap": ft.fake_pmap,
     "pod": lambda: ft.fake_pod("h100-8", compiler="cpu"),
     "precision": lambda: ft.fake_precision("tpu"),
@@ -27,20 +28,16 @@ FAKES = {
 
 def holders():
     """Returns JAX's modules, classes, primitives and tables of rules, as mappings."""
-    found = {
-        name: vars(module)
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in ("jax", "jaxlib")
-    }
-    for module, contents in list(found.items()):
-        for key, value in list(contents.items()):
+    modules = list(sys.modules.items())
+    owners = {name: x for name, x in modules if name.split(".")[0] in ("jax", "jaxlib")}
+    for name, module in list(owners.items()):
+        for key, value in list(vars(module).items()):
             if issubclass(type(value), (type, private.core.Primitive)):
-                found[f"{module}.{key}"] = vars(value)
+                owners[f"{name}.{key}"] = value
+    # A class is found in each module that imports it.
+    distinct = {id(owner): name for name, owner in owners.items()}.values()
     return {
-        **{
-            name: x
-            for _, (name, x) in {id(x): (n, x) for n, x in found.items()}.items()
-        },
+        **{name: vars(owners[name]) for name in distinct},
         "lowering rules": private.lowering_rules,
         "result handlers": private.global_result_handlers,
         "checkify rules": private.checkify_rules,
@@ -74,8 +71,8 @@ def changes(holders, before):
 
 @pytest.mark.parametrize("first", FAKES)
 def test_every_pair_in_every_order(first, jax_holders):
-    before = {name: dict(contents) for name, contents in jax_holders.items()}
     devices, settings = jax.devices(), dict(jax.config.values)
+    before = {name: dict(contents) for name, contents in jax_holders.items()}
     for second, stops in itertools.product(FAKES, (iter, reversed)):
         pair = [FAKES[first](), FAKES[second]()]
         for fake in pair:

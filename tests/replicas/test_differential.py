@@ -28,6 +28,7 @@ def cases_of(*modules):
 
 PMAP_CASES = cases_of(pmap_basics, pmap_corners)
 PMAP_MESH_CASES = cases_of(pmap_meshes)
+ALL_PMAP_CASES = PMAP_CASES | PMAP_MESH_CASES
 SHARD_MAP_CASES = cases_of(shard_map_basics, shard_map_corners)
 
 # Each is listed in docs/fidelity.md. The test fails if one of them stops differing.
@@ -37,6 +38,7 @@ DIFFERENT = {
     "rejects_quirk_output_remapped_along_another_axis",
     "rejects_quirk_untiled_all_gather_of_typed_key",
 }
+ON_A_MESH = {"quirk_pmax_drops_nan"}
 UNCOMPILED = DIFFERENT | {"trace_counts", "trace_once_freezes_closure"}
 PMAP_FAKES = {
     "compiled": (faketools.fake_pmap, DIFFERENT),
@@ -74,6 +76,12 @@ def test_pmap(name, engine):
 def test_pmap_of_values_on_a_mesh(name, engine):
     with faketools.fake_devices(8):
         check(name, PMAP_MESH_CASES[name], *PMAP_FAKES[engine])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL_PMAP_CASES)
+def test_pmap_on_a_fake_mesh(name):
+    check(name, ALL_PMAP_CASES[name], lambda: faketools.fake_mesh(8), ON_A_MESH)
 
 
 @pytest.mark.slow
