@@ -127,7 +127,7 @@ class Names:
     chlo = Name("lib.mlir.dialects:chlo", "Reads the dimensions of a ragged product")
 
     # pmap and shard_map.
-    pmap_build = Name("pmap:_cached_shard_map", "Makes the function that a pmap call runs", takes="fun? args?")
+    pmap_build = Name("pmap:_cached_shard_map", "Makes the function that a pmap call runs")
     pmap_devices = Name("pmap:_get_mesh_devices", "Would refuse more replicas than devices", takes="devices backend local_axis_size axis_size trace_state_clean")
     pmap_size = Name("pmap:_mapped_axis_size", "Counts the replicas of a pmap call", takes="args in_axes")
     pmap_array_module = Name("pmap:array", "Where pmap finds the array type, which it compares with `is`")

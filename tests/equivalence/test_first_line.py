@@ -210,13 +210,16 @@ def test_a_kernel_and_its_reference(failure):
 
 def test_remat_on_and_off(failure):
     def run(wrap, slope):
+        backward = lambda x, g: (g * jnp.cos(x) * slope,)  # slope
         fn = jax.custom_vjp(jnp.tanh)
-        fn.defvjp(lambda x: (jnp.tanh(x), x), lambda x, g: (g * jnp.cos(x) * slope,))
+        fn.defvjp(lambda x: (jnp.tanh(x), x), backward)
         return jax.jit(jax.grad(lambda x: model(fn, x, wrap)))
 
     ft.assert_equivalent(run(jax.checkpoint, 2), run(lambda f: f, 2), X)
     text = failure(ft.assert_equivalent, run(jax.checkpoint, 3), run(lambda f: f, 2), X)
-    assert blamed(text).startswith(at("layer"))
+    # Before 0.12.2, JAX gives a backward rule's operations the line of the call.
+    line = "slope" if jax.__version_info__ >= (0, 12, 2) else "layer"
+    assert blamed(text).startswith(at(line))
     assert "backward pass" in blamed(text)
     assert "3.0 vs 2.0" in text
 
