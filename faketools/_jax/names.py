@@ -334,6 +334,8 @@ class Names:
     write_ref = Name("state.discharge:transform_swap_array", "Checks the bounds of a write")
     read_ref = Name("state.discharge:_index_array", "Checks the bounds of a read")
     unwritten = Name("pallas.primitives:uninitialized_value", "Makes unwritten memory implausible")
+    unwritten_in_simulator = Name("pallas.mosaic.interpret.utils:get_uninitialized_value", "Makes unwritten integers implausible", takes="dtype uninitialized_memory")
+    padded_shape = Name("pallas.mosaic.interpret.interpret_pallas_call:_get_padded_shape", "Tells the TPU interpreter its tiles", takes="logical_shape dtype")
     read_block = Name("pallas.hlo_interpreter:_dynamic_slice", "Clears an output's block")
     block_start = Name("pallas.core:BlockMapping.compute_start_indices_interpret", "Checks a block's place")
     plain_interpreter = Name("pallas.hlo_interpreter:pallas_call_hlo_interpret", "Runs a kernel as a loop")

@@ -172,6 +172,19 @@ def test_memory_that_was_never_written_is_not_zero(dtype):
     ).any()
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+@pytest.mark.parametrize("simulated", [False, True])
+def test_unwritten_integers_do_not_wrap_around_to_zero(dtype, simulated):
+    def kernel(x, out, total):
+        if simulated:
+            pltpu.sync_copy(x, out)
+        out[...] = 2 * (total[...] + x[...])
+
+    ones = np.ones((8, 128), dtype)
+    call = pl.pallas_call(kernel, ones, scratch_shapes=[pltpu.VMEM((8, 128), dtype)])
+    assert (abs(np.float32(call(ones))) > 1e6).all()
+
+
 def at(start, kernel, out=TILE):
     smem = pl.BlockSpec(memory_space=pltpu.SMEM)
     call = pl.pallas_call(kernel, out, in_specs=[smem, pl.BlockSpec()])
@@ -236,6 +249,14 @@ def test_a_write_out_of_bounds_raises():
     fails(r"out of bounds at .*test_kernels.py:\d+ .*: to 4:12", at, 4, kernel)
 
 
+def test_a_write_to_the_padding_of_a_tile_raises():
+    def kernel(start, x, out):
+        pltpu.sync_copy(x.at[:4], out)
+        out[pl.ds(start[0], 1)] = x[:1]
+
+    fails(r"test_kernels.py:\d+ .* writes out of bounds", at, 5, kernel, ROWS[:4])
+
+
 @pytest.mark.parametrize("simulated", [False, True])
 def test_a_write_through_a_view(simulated):
     def kernel(x, out):
@@ -273,6 +294,28 @@ def in_blocks(kernel, read, written, mode=None, **options):
 def test_a_block_out_of_bounds_raises():
     call = in_blocks(_double, lambda i: i + 1, lambda i: i)
     fails(r"step \(3,\) of the kernel _double .* starts at \(32, 0\)", call, ROWS)
+
+
+def test_an_input_is_not_written_back():
+    def count(x, out):
+        x[...] += 1
+        out[...] = x[...]
+
+    call = in_blocks(count, lambda i: i // 2 % 2 * (3 - i), lambda i: i)
+    found = np.asarray(call(np.zeros((12, 128), "f")))
+    assert found[::8, 0].tolist() == [1, 2, 1, 1]
+
+
+def test_a_pipeline_has_a_ragged_edge():
+    def kernel(x, out):
+        block = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        pltpu.emit_pipeline(_double, grid=(2,), in_specs=[block], out_specs=[block])(
+            x, out
+        )
+
+    x, whole = ROWS[:12], pl.BlockSpec(memory_space=pl.ANY)
+    call = pl.pallas_call(kernel, x, in_specs=[whole], out_specs=whole)
+    np.testing.assert_array_equal(call(x), 2 * x)
 
 
 def test_an_output_is_not_read_back():

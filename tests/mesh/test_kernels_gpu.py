@@ -147,6 +147,55 @@ def test_triton_without_a_mask_reads_nan_out_of_bounds():
     assert np.isnan(call(np.ones(6, "f"))).tolist() == [False] * 6 + [True] * 2
 
 
+def in_place(kernel, x):
+    options = {"input_output_aliases": {0: 0}, "compiler_params": TRITON}
+    call = pl.pallas_call(lambda _, ref: kernel(ref), x, grid=(1,), **options)
+    return np.asarray(call(x))
+
+
+@pytest.mark.parametrize("other", [None, 9])
+def test_a_masked_load_may_start_below_zero_and_shows_nothing_hidden(other):
+    def kernel(x):
+        window = x.at[pl.ds(pl.program_id(0) - 1, 4)]
+        x[...] = pltriton.load(window, mask=jnp.arange(4) % 3 > 0, other=other)
+
+    hidden = other or np.nan
+    found = in_place(kernel, np.arange(1, 5, dtype="f"))
+    np.testing.assert_array_equal(found, [hidden, 1, 2, hidden])
+
+
+def test_a_masked_store_writes_only_where_the_mask_is_true():
+    def kernel(x):
+        lanes = jnp.arange(4)
+        pltriton.store(x.at[lanes * 0], lanes + 5, mask=lanes == 1)
+        pltriton.store(x.at[pl.ds(pl.program_id(0) - 1, 4)], lanes, mask=lanes > 1)
+
+    assert in_place(kernel, np.zeros(4, "i")).tolist() == [6, 2, 3, 0]
+
+
+@pytest.mark.parametrize("write", [pltriton.store, pltriton.atomic_add])
+def test_a_masked_write_out_of_bounds_raises(write):
+    def kernel(x):
+        lanes = jnp.arange(4)
+        where = (x.at[lanes + 2],) if write is pltriton.store else (x, lanes + 2)
+        write(*where, lanes, mask=lanes < 3)
+
+    with pytest.raises(Exception, match=r"writes out of bounds at .*_gpu.py:\d+"):
+        in_place(kernel, np.zeros(4, "i"))
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [("add", [10, 13]), ("or", [7, 7]), ("xor", [6, 1])],
+)
+def test_an_atomic_update_counts_each_repeated_index(name, wanted):
+    def kernel(x):
+        lanes = jnp.arange(8)
+        getattr(pltriton, f"atomic_{name}")(x, lanes % 2, lanes + 1, mask=lanes < 6)
+
+    assert in_place(kernel, np.ones(2, "i")).tolist() == wanted
+
+
 def test_triton_has_its_own_restrictions():
     def kernel(x, out):
         out[...] = x[...]

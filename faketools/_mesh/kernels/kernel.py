@@ -85,13 +85,17 @@ class Kernel:
         shardings = (meshes.sharding_in_type(v.aval) for v in self.body.invars)
         return max((each.mesh.size for each in shardings if each), default=1)
 
-    @property
-    def writes_prefetched_scalars(self) -> bool:
-        scalars = self.body.invars[: self.mapping.num_index_operands]
+    def writes(self, number: int) -> bool:
+        """Whether it writes to that one of its arguments."""
+        reference = self.body.invars[number]
         return any(
-            isinstance(effect, private.write_effect) and effect.input in scalars
+            isinstance(effect, private.write_effect) and effect.input is reference
             for effect in self.body.effects
         )
+
+    @property
+    def writes_prefetched_scalars(self) -> bool:
+        return any(map(self.writes, range(self.mapping.num_index_operands)))
 
 
 def _names_a_device(equation: Equation) -> bool:

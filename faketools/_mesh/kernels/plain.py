@@ -10,20 +10,22 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import mlir
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from faketools._jax import jaxprs, meshes
 from faketools._jax.hooks.lowering import on_rule
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.types import LoweringRuleContext
+from faketools._mesh.kernels import masked
+from faketools._mesh.kernels.faults import garbage, raise_unless
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.positions import body_that_asks_first
 
@@ -35,12 +37,14 @@ def lower(
     kernel: Kernel, platform: str, context: LoweringRuleContext, *operands: object
 ) -> object:
     grid: list[int | jax.Array] = []
+    inputs: list[jax.Array] = []
 
     def run(*args: jax.Array) -> Sequence[jax.Array]:
         count = kernel.mapping.num_dynamic_grid_bounds
         sizes = [size.reshape(()) for size in args[:count]]
         left = iter(sizes)
         grid[:] = [n if isinstance(n, int) else next(left) for n in kernel.mapping.grid]
+        inputs[:] = args[count + kernel.mapping.num_index_operands :]
         params = {**kernel.params, "jaxpr": body_that_asks_first(kernel)}
         return list(private.plain_interpreter(*sizes, *args[count:], **params))
 
@@ -48,20 +52,20 @@ def lower(
         for place, wrapper in (
             (
                 Names.block_start,
-                functools.partial(_block_start, kernel, platform, grid),
+                functools.partial(_block_start, kernel, platform, grid, inputs),
             ),
             (Names.read_block, _read_block),
             (Names.unwritten, functools.partial(_unwritten, kernel)),
             (
                 Names.empty,
-                lambda _, shape, dtype, **__: jnp.full(shape, _garbage(dtype)),
+                lambda _, shape, dtype, **__: jnp.full(shape, garbage(dtype)),
             ),
             (Names.read_ref, _read),
             (Names.write_ref, _write),
         ):
             stack.enter_context(wrapped(place, in_this_thread(wrapper)))
         for primitive in {equation.primitive for equation in kernel.equations}:
-            if rule := _MENDED_RULES.get(primitive.name):
+            if rule := masked.RULES.get(primitive.name):
                 change = functools.partial(around, in_this_thread(rule))
                 table = private.discharge_rules
                 stack.enter_context(item_changed(table, primitive, change))
@@ -88,40 +92,28 @@ def in_this_thread(wrapper: Wrapper) -> Wrapper:
     return call
 
 
-def _garbage(dtype: DTypeLike) -> jax.Array:
-    if jnp.issubdtype(dtype, jnp.integer):
-        limits = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
-        return jnp.array(limits.min or limits.max, dtype)
-    return jnp.array(np.nan, dtype)
-
-
 def _unwritten(
     kernel: Kernel, original: Wrapper, shape: Sequence[int], dtype: DTypeLike
 ) -> object:
     """JAX gives zero for booleans, unsigned types and int16, a semaphore's type."""
     is_semaphore = kernel.synchronises and dtype == jnp.int16
     if (jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_) and not is_semaphore:
-        return jnp.full(shape, _garbage(dtype))
+        return jnp.full(shape, garbage(dtype))
     return original(shape, dtype)
-
-
-def _raise_unless(ok: ArrayLike, text: Callable[..., str], *values: ArrayLike) -> None:
-    def fail(*known: jax.Array) -> None:
-        raise IndexError(text(*map(int, known)))
-
-    lax.cond(ok, lambda: None, lambda: jax.debug.callback(fail, *values))
 
 
 class _Start(tuple[jax.Array, ...]):
     """Where a block starts, and whether its buffer holds nothing yet."""
 
     is_new: jax.Array | None = None
+    source: jax.Array | None = None  # What a new buffer is filled from, if anything.
 
 
 def _block_start(
     kernel: Kernel,
     platform: str,
     grid: Sequence[int | jax.Array],
+    inputs: Sequence[jax.Array],
     original: Callable[..., Sequence[jax.Array]],
     block: Any,
     step: Sequence[jax.Array],
@@ -137,7 +129,7 @@ def _block_start(
         # The last block may overhang, and the interpreter pads the array for that.
         inside.append((first >= 0) & (first + size <= -(-length // size) * size))
     name, origin, count = str(kernel), block.origin, len(step)
-    _raise_unless(
+    raise_unless(
         functools.reduce(jnp.logical_and, inside),
         lambda *at: (
             f"In step {at[:count]} of {name}, the block of {origin} starts at "
@@ -147,11 +139,18 @@ def _block_start(
         *step,
         *start,
     )
-    outputs = kernel.mapping.block_mappings_output
     revisit = getattr(block.pipeline_mode, "revisit", None)
-    is_read_back = platform != "tpu" or getattr(revisit, "name", "") == "ANY"
-    if any(block is each for each in outputs) and not is_read_back:
-        # That holds even for an output that is aliased to an input.
+    if platform != "tpu" or getattr(revisit, "name", "") == "ANY":
+        return start
+    # A TPU does not read an output's block back, even if it is aliased to an input,
+    # and does not write an input's block back.
+    number = [each is block for each in kernel.mapping.block_mappings].index(True)
+    if number < len(inputs) and kernel.writes(
+        kernel.mapping.num_index_operands + number
+    ):
+        margins = [(*getattr(dim, "padding", (0, 0)), 0) for dim in block.block_shape]
+        start.source = lax.pad(inputs[number], garbage(inputs[number].dtype), margins)
+    if number >= len(inputs) or start.source is not None:
         previous, is_first = _step_before(step, grid)
         moved = map(jnp.not_equal, start, original(block, previous, *scalars))
         start.is_new = functools.reduce(jnp.logical_or, moved, is_first)
@@ -170,12 +169,21 @@ def _step_before(
 
 
 def _read_block(
-    original: Callable[..., jax.Array], start: _Start, *args: object
+    original: Callable[..., jax.Array],
+    start: _Start,
+    shape: Sequence[int],
+    array: jax.Array,
+    squeezed: Sequence[bool],
 ) -> jax.Array:
-    block = original(start, *args)
+    block = original(start, shape, array, squeezed)
     if start.is_new is None:
         return block
-    return jnp.where(start.is_new, _garbage(block.dtype), block)
+    new = jnp.asarray(garbage(block.dtype))
+    if start.source is not None:
+        overhang = np.subtract(array.shape, start.source.shape)
+        padded = lax.pad(start.source, new, [(0, int(n), 0) for n in overhang])
+        new = original(start, shape, padded, squeezed)
+    return jnp.where(start.is_new, new, block)
 
 
 def unchecked_indices(indexer: Any) -> Iterator[tuple[int, jax.Array, int]]:
@@ -202,59 +210,15 @@ def _read(
         )
     if not any(map(any, margins)) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
         return original(array, indexer)
-    padded = lax.pad(array, _garbage(array.dtype), margins)
+    padded = lax.pad(array, garbage(array.dtype), margins)
     moved = dataclasses.replace(indexer, indices=tuple(indices), shape=padded.shape)
     return original(padded, moved)
-
-
-def _with_arrays(original: Callable[..., Any], *args: object, **params: object) -> Any:
-    """JAX's rule fails on an index that is a Python number."""
-    return original(*(np.int32(x) if _is_int(x) else x for x in args), **params)
-
-
-def _is_int(value: object) -> TypeGuard[int]:
-    return isinstance(value, int) and jax.typeof(value).dtype == np.int32
-
-
-def _masked_load(
-    original: Callable[..., tuple[object, jax.Array]], *args: object, **params: Any
-) -> tuple[object, jax.Array]:
-    """JAX pads for a slice that reaches too far, but not for an array of indices."""
-    updates, value = _with_arrays(original, *args, **params)
-    tree = params["args_tree"]
-    _, transforms, mask, _ = tree.unflatten(args[-tree.num_leaves :])
-    indices = getattr(transforms[-1], "indices", ()) if transforms else ()
-    if indices and not any(isinstance(i, private.Slice) for i in indices):
-        for dim, index, _ in unchecked_indices(transforms[-1]):
-            outside = (index < 0) | (index >= transforms[-1].shape[dim])
-            outside &= True if mask is None else mask
-            value = jnp.where(outside, _garbage(value.dtype), value)
-    return updates, value
-
-
-def _masked_swap(original: Wrapper, *args: object, **params: Any) -> object:
-    """JAX's rule drops a write out of bounds, and does not undo a view."""
-    tree = params["args_tree"]
-    array, transforms, value, mask = tree.unflatten(args[-tree.num_leaves :])
-    if mask is not None:
-        if len(transforms) < 2:
-            return _with_arrays(original, *args, **params)
-        value = jnp.where(mask, value, private.transformed(array, transforms))
-    old, new = private.write_ref(array, transforms, value)
-    return (new, *[None] * (tree.num_leaves - 1)), old
 
 
 def _debug_check(rule: Wrapper, *args: object, debug: bool, **params: object) -> object:
     """A CPU skips it, and makes an ordinary check only with this option."""
     with private.runtime_errors(True):
         return rule(*args, debug=False, **params)
-
-
-_MENDED_RULES: dict[str, Wrapper] = {
-    "atomic_rmw": _with_arrays,
-    "masked_load": _masked_load,
-    "masked_swap": _masked_swap,
-}
 
 
 def _write(
@@ -269,7 +233,7 @@ def _write(
             continue
         for dim, start, extent in unchecked_indices(indexer):
             low, high = start.min(), start.max() + extent
-            _raise_unless(
+            raise_unless(
                 (low >= 0) & (high <= indexer.shape[dim]),
                 functools.partial(_write_text, line, dim, indexer.shape),
                 low,

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
 from faketools._hardware.description import Chip
 from faketools._hardware.devices import hardware_of
@@ -31,6 +32,7 @@ from faketools._jax.hooks.patch import Wrapper, wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.types import Aval, LoweringRuleContext
 from faketools._mesh.kernels import steps
+from faketools._mesh.kernels.faults import garbage
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.plain import in_this_thread
 from faketools._mesh.kernels.waits import Barriers, Waits, on_core
@@ -73,6 +75,14 @@ def _plain_aval(aval: Aval) -> jax.core.ShapedArray:
 def _plain_type(aval: Aval, skip: int = 0) -> jax.ShapeDtypeStruct:
     array = meshes.of_array(aval)
     return jax.ShapeDtypeStruct(array.shape[skip:], array.dtype)
+
+
+def _unwritten(
+    original: Wrapper, dtype: DTypeLike, uninitialized_memory: str
+) -> object:
+    if uninitialized_memory == "nan" and jax.dtypes.issubdtype(dtype, np.integer):
+        return garbage(dtype).item()
+    return original(dtype, uninitialized_memory)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,6 +131,7 @@ class _Simulation:
             meshes.no_mesh(),  # So the kernel asks the default device what it is.
             private.extend_axis_env_nd(self._axes.items()),
             wrapped(Names.io_callback, in_this_thread(self._emit_step)),
+            wrapped(Names.unwritten_in_simulator, in_this_thread(_unwritten)),
         ):
             own = [_plain_type(aval, skip=has_rows) for aval in avals]
             jaxpr = jax.make_jaxpr(self._interpret)(*own)
@@ -158,6 +169,7 @@ class _Simulation:
                 waits = Waits(name_of, lambda: self._thread.line)
                 stack.enter_context(waits.watching())
                 stack.enter_context(steps.copies_through_views())
+                stack.enter_context(wrapped(Names.padded_shape, self._on_the_chip))
             else:
                 stack.callback(private.reset_gpu_simulator)
                 barriers = Barriers(
@@ -168,10 +180,16 @@ class _Simulation:
             stack.enter_context(on_core(run_core))
             stack.enter_context(wrapped(Names.simulator_failed, self._note_failure))
             stack.enter_context(wrapped(Names.run_io_callback, self._run_step))
+            stack.enter_context(wrapped(Names.unwritten_in_simulator, _unwritten))
             stack.enter_context(self._rounding())
             results = self._program(*jax.device_put(args, self._rows))
             jax.effects_barrier()  # A kernel may have no results.
             return [np.asarray(x) for x in results]
+
+    def _on_the_chip(self, original: Wrapper, *args: object) -> object:
+        """JAX 0.10 asks the default device for its tiles while the kernel runs."""
+        with jax.default_device(self._stand_ins.devices()[0]):
+            return original(*args)
 
     def _run_core(self, turns: Iterator[int], original: Wrapper, *args: object) -> None:
         """Or a core's thread would compile for the stand-ins, which are busy."""
@@ -264,7 +282,9 @@ def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
     options = kernel.interpret
     if not isinstance(options, private.tpu_options):
         options = private.tpu_options(
-            out_of_bounds_reads="uninitialized", num_cores_or_threads=cores
+            out_of_bounds_reads="uninitialized",
+            buffer_bounds="padded",  # A pipeline copies whole tiles at a ragged edge.
+            num_cores_or_threads=cores,
         )
     run = private.tpu_simulator.interpret_pallas_call
     return functools.partial(run, interpret_params=options, **params), cores

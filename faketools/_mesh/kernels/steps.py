@@ -128,8 +128,11 @@ def _store(step: _Step, *args: object, **options: object) -> object:
 
 def _swap(step: _Step, *args: Any, **options: object) -> object:
     *place, transforms, new, mask = args
+    is_in_bounds = _is_in_bounds(map(_with_numbers, transforms))
+    if mask is None and not is_in_bounds:  # Only a copy may reach a tile's padding.
+        raise IndexError(f"it writes out of bounds, to {transforms}")
     with _writing:
-        if mask is not None and _is_in_bounds(map(_with_numbers, transforms)):
+        if mask is not None and is_in_bounds:
             # The simulator checks each dimension of a mask against the first.
             _, kept = private.tpu_simulator.get.__wrapped__(*place, transforms)
             new, mask = np.where(mask, new, kept), None
