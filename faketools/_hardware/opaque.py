@@ -7,6 +7,7 @@ custom call with the same operands and results, whose handler does nothing.
 import functools
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -70,6 +71,11 @@ def for_the_cpu(module: Module, originals: list[Original]) -> Module:
             attributes = operation.attributes
             if operation.name in _NOT_ON_CPUS:
                 operation = _as_custom_call(operation)
+            if operation.name in ("stablehlo.dot_general", "stablehlo.convolution"):
+                with private.ir.InsertionPoint(operation), operation.location:
+                    result = operation.results[0].type.element_type
+                    for i, x in enumerate(widened(list(operation.operands), result)):
+                        operation.operands[i] = x
             if operation.name == "stablehlo.custom_call":
                 if not _BUILT_IN.fullmatch(
                     _attributes(operation)["call_target_name"].value
@@ -86,6 +92,21 @@ def for_the_cpu(module: Module, originals: list[Original]) -> Module:
             elif "algorithm" in attributes and "dot" in operation.name:
                 del attributes["algorithm"]  # A CPU has few of them.
     return copy
+
+
+def widened(operands: Sequence[Any], result: Any) -> Sequence[Any]:
+    """Converts a product's operands to its element type, if they are like int4.
+
+    The CPU's compiler fails when it has to widen both from less than a byte.
+    """
+
+    def is_packed(element: object) -> bool:
+        return 1 < getattr(element, "width", 8) < 8
+
+    if is_packed(result) or not all(is_packed(x.type.element_type) for x in operands):
+        return operands
+    tensor = private.ir.RankedTensorType.get
+    return [private.hlo.convert(tensor(x.type.shape, result), x) for x in operands]
 
 
 def copy_of(module: Module) -> Module:

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
 from faketools._hardware.devices import hardware_of
+from faketools._hardware.opaque import widened
 from faketools._jax import meshes
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.hooks.lowering import on_rule
@@ -129,6 +130,11 @@ def _lower(
         if each.everywhere or (hardware and hardware.chip.platform == each.platform)
     ]
     lhs, rhs = avals = list(map(meshes.of_array, context.avals_in))
+    out = meshes.of_array(context.avals_out[0]).dtype
+    wide = widened(operands, mlir.dtype_to_ir_type(out)) if hardware else operands
+    if wide is not operands:
+        context = context.replace(avals_in=[each.update(dtype=out) for each in avals])
+        return lower(context, *wide, **params)
     dtype = max(lhs.dtype, rhs.dtype, key=lambda t: (t.kind in "fc", t.itemsize))
     precision, sizes = params["precision"], None
     if "window_strides" not in params:
@@ -150,8 +156,7 @@ def _lower(
         rounded.append(_rounded(value, aval.dtype, bits[side]))
     (result,) = lower(context, *rounded, **{**params, "precision": _EXACT})
     if is_algorithm:
-        result_dtype = meshes.of_array(context.avals_out[0]).dtype
-        result = _narrowed(result, result_dtype, precision.accumulation_type)
+        result = _narrowed(result, out, precision.accumulation_type)
     return [result]
 
 

@@ -134,7 +134,8 @@ class _Search:
             what = clip(f"{instruction.opcode} {target}".strip())
             raise NotImplementedError(
                 "it has a collective that faketools does not know, so the list would "
-                f"be incomplete: {what}" + (f" at {source}" if source else "")
+                f"be incomplete: {what}{f' at {source}' if source else ''}. A kernel that "
+                "talks to other devices hides what it sends. Check the parts around it."
             )
         if instruction.opcode.endswith(("-update", "-done")):
             return []

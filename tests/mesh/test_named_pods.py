@@ -238,3 +238,15 @@ def test_what_the_fake_cannot_run_still_lowers_for_the_accelerator():
     ft.assert_lowers_for(call, x, platforms="tpu")
     with pytest.raises(NotImplementedError, match="highest"):
         call(x)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("int4", "i"), ("float4_e2m1fn", "f")])
+@pytest.mark.fake_mesh("tpu7x-8")
+def test_a_product_of_four_bit_numbers(dtype, result):
+    x = np.full((8, 8), -3).astype(getattr(jnp, dtype))
+    wide = {"preferred_element_type": np.dtype(result)}
+    square = jax.jit(lambda x: lax.dot(x, x, **wide))
+    assert (np.asarray(square(x)) == 72).all()
+    assert (np.asarray(square(jax.device_put(x, rows()))) == 72).all()
+    image = x[None, None]
+    assert lax.conv(image, image, (1, 1), "VALID", **wide).item() == 576
