@@ -132,10 +132,11 @@ class _Search:
             target = instruction.attributes.get("custom_call_target", "")
             source = own_line(self._module.stack(instruction))
             what = clip(f"{instruction.opcode} {target}".strip())
+            place = f" at {source}" if source else ""
             raise NotImplementedError(
                 "it has a collective that faketools does not know, so the list would "
-                f"be incomplete: {what}{f' at {source}' if source else ''}. A kernel that "
-                "talks to other devices hides what it sends. Check the parts around it."
+                f"be incomplete: {what}{place}. A kernel that talks to other devices "
+                "hides what it sends. Check the parts around it."
             )
         if instruction.opcode.endswith(("-update", "-done")):
             return []

@@ -4,7 +4,7 @@ JAX's rules shift a slice that starts below zero, show what a mask hides, and ke
 one update of a repeated index. These read and write as `plain.py` does instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from faketools._jax.hooks.patch import Wrapper
 from faketools._jax.names import private
 from faketools._mesh.kernels.faults import garbage, raise_unless
 
-_ATOMICS = {
+_ATOMICS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "xchg": lambda _, new: new,
     "add": jnp.add,
     "max": jnp.maximum,

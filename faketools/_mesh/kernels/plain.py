@@ -145,10 +145,10 @@ def _block_start(
     # A TPU does not read an output's block back, even if it is aliased to an input,
     # and does not write an input's block back.
     number = [each is block for each in kernel.mapping.block_mappings].index(True)
-    if number < len(inputs) and kernel.writes(
-        kernel.mapping.num_index_operands + number
-    ):
-        margins = [(*getattr(dim, "padding", (0, 0)), 0) for dim in block.block_shape]
+    argument = kernel.mapping.num_index_operands + number
+    if number < len(inputs) and kernel.writes(argument):
+        paddings = (getattr(dim, "padding", (0, 0)) for dim in block.block_shape)
+        margins = [(low, high, 0) for low, high in paddings]
         start.source = lax.pad(inputs[number], garbage(inputs[number].dtype), margins)
     if number >= len(inputs) or start.source is not None:
         previous, is_first = _step_before(step, grid)

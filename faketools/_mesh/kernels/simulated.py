@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import mlir
@@ -80,7 +81,7 @@ def _plain_type(aval: Aval, skip: int = 0) -> jax.ShapeDtypeStruct:
 def _unwritten(
     original: Wrapper, dtype: DTypeLike, uninitialized_memory: str
 ) -> object:
-    if uninitialized_memory == "nan" and jax.dtypes.issubdtype(dtype, np.integer):
+    if uninitialized_memory == "nan" and jnp.issubdtype(dtype, np.integer):
         return garbage(dtype).item()
     return original(dtype, uninitialized_memory)
 
