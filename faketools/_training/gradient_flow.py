@@ -28,6 +28,10 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_FIND_THE_NAN = (
+    "To find the operation that makes a NaN, call the gradient under "
+    "chexify(..., async_check=False, errors=ChexifyChecks.nan)."
+)
 
 
 @assertion
@@ -56,7 +60,7 @@ def assert_gradients_flow(
 
     Raises:
         AssertionError: If a gradient is all zeros or not finite, or a frozen weight
-            gets one.
+            gets one, now or once the other weights have moved.
         MisuseError: If there are no weights, or a name in `frozen` matches none.
 
     Example:
@@ -82,10 +86,10 @@ def assert_gradients_flow(
     is_frozen = _frozen(params, paths, list(owners), frozen)
     frozen_weights = {owners[i] for i in owners if is_frozen[i]}
 
-    subject = _Loss(loss, (params, args), owners)
+    subject = _Loss(loss, (params, args), owners, frozen_weights)
     gradients = subject.gradients(subject.weights, subject.others)
     leaves.refuse_unknown(gradients, Aspect.VALUES, Aspect.COPIES)
-    rows = []
+    rows, advice = [], []
     for n, (i, gradient) in enumerate(zip(subject.positions, gradients, strict=True)):
         values, problem = _values(gradient), ""
         if i in frozen_weights:
@@ -93,15 +97,18 @@ def assert_gradients_flow(
                 problem = (
                     f"is frozen, but gets a gradient of up to {abs(values).max():.3g}"
                 )
+            elif subject.wakes_in_training(n):
+                problem = "is frozen, but gets a gradient once other weights change"
         elif not (finite := np.isfinite(values)).all():
             problem = f"not finite: it holds {values[~finite][0]}"
+            advice = [_FIND_THE_NAN] if np.isnan(values).any() else advice
         elif not values.any():
             problem = f"all zeros: {subject.why_zero(n)}"
         if problem:
             rows.append((paths[i], describe(gradient), problem))
     if rows:
         summary = f"{len(rows)} of {len(gradients)} weights have a bad gradient"
-        raise Failure(summary, *table(rows, len(rows)))
+        raise Failure(summary, *table(rows, len(rows)), *advice)
 
 
 def _owners(params: object) -> dict[int, int]:
@@ -183,6 +190,10 @@ def _values(array: jax.Array) -> np.ndarray:
     return np.concatenate([widened(c.value) for part in parts for c in part], axis=None)
 
 
+def _is_nonzero(samples: list[list[jax.Array]], weight: int) -> bool:
+    return any(np.nan_to_num(_values(each[weight])).any() for each in samples)
+
+
 class _Loss:
     """The loss as a function of two lists of arrays: the weights, and all others."""
 
@@ -191,8 +202,9 @@ class _Loss:
         loss: Callable[..., object],
         arguments: tuple[object, Sequence[object]],
         owners: dict[int, int],
+        frozen: set[int],
     ) -> None:
-        self._loss, self._owners = loss, owners
+        self._loss, self._owners, self._frozen = loss, owners, frozen
         self._structure: Any
         self._flat, self._structure = jax.tree.flatten(arguments)
         self.positions = sorted(set(owners.values()))
@@ -201,7 +213,8 @@ class _Loss:
         ]
         self.weights = [self._flat[i] for i in self.positions]
         self.others = [self._flat[i] for i in self._rest]
-        self._compiled = jax.jit(jax.grad(self._scalar))
+        # An argument that no gradient depends on may be all that names the mesh.
+        self._compiled = jax.jit(jax.grad(self._scalar), keep_unused=True)
 
     def _scalar(self, weights: Sequence[object], others: Sequence[object]) -> jax.Array:
         # The trees are built anew, so that a model may update its state in here.
@@ -224,16 +237,23 @@ class _Loss:
         except _NEEDS_VALUES:  # The loss branches on its data.
             return list(jax.grad(self._scalar)(weights, others))
 
+    def wakes_in_training(self, weight: int) -> bool:
+        """A weight behind a layer that starts as zeros has no gradient at first."""
+        return _is_nonzero(self._after_training, weight)
+
     def why_zero(self, weight: int) -> str:
         if self._dependence and not self._dependence.is_read(weight):
             return "the loss never reads it"
         if self._dependence and (cuts := self._dependence.cuts(weight)):
             return f"{listing(cuts, 2)} {'cut' if cuts[1:] else 'cuts'} it off"
-        if any(np.nan_to_num(_values(each[weight])).any() for each in self._elsewhere):
+        if _is_nonzero(self._elsewhere, weight):
             return "on this input only; other weights and data give it a gradient"
         if self._dependence is None:
             return "the loss cannot be traced, so the cause is not known"
-        return "no operation cuts it off, but a factor of 0 or a mask may"
+        return (
+            "no operation cuts it off, but a factor of 0, a mask, a branch, saturation "
+            "or underflow may"
+        )
 
     @functools.cached_property
     def _dependence(self) -> Dependence | None:
@@ -244,14 +264,23 @@ class _Loss:
 
     @functools.cached_property
     def _elsewhere(self) -> list[list[jax.Array]]:
-        """The gradients for random floats in place of the weights and the data.
+        return self._at_random({*self.positions, *self._rest})
+
+    @functools.cached_property
+    def _after_training(self) -> list[list[jax.Array]]:
+        # The data stays, since it may hold the mask that freezes a weight.
+        return self._at_random({*self.positions} - self._frozen)
+
+    def _at_random(self, chosen: set[int]) -> list[list[jax.Array]]:
+        """Returns the gradients for random floats in place of the chosen leaves.
 
         At one point they are all positive, which wakes any `relu`.
         """
         random = np.random.default_rng(0)
 
-        def redrawn(x: Any, change: Callable[[np.ndarray], np.ndarray]) -> object:
-            if type(x) is not float and not _is_float(x):
+        def redrawn(i: int, change: Callable[[np.ndarray], np.ndarray]) -> object:
+            x: Any = self._flat[i]
+            if i not in chosen or (type(x) is not float and not _is_float(x)):
                 return x
             value = change(random.normal(0, 0.5, np.shape(x)))
             if isinstance(x, jax.Array) and x.committed:
@@ -259,7 +288,7 @@ class _Loss:
             return np.asarray(value, jnp.result_type(x))
 
         points = (
-            [[redrawn(x, change) for x in xs] for xs in (self.weights, self.others)]
+            [[redrawn(i, change) for i in xs] for xs in (self.positions, self._rest)]
             for change in (np.positive, np.abs)
         )
         return [self.gradients(*point) for point in points]

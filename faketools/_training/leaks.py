@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
@@ -47,7 +48,7 @@ def assert_no_leak(
 
     Raises:
         AssertionError: If something keeps growing. It names types, bytes and lines.
-        MisuseError: If `step` is no function, or `calls` is less than 2.
+        MisuseError: If `step` is no plain function, or `calls` is less than 2.
 
     Example:
         >>> history = []
@@ -66,7 +67,7 @@ def assert_no_leak(
     for count in _WARM_UP, calls - calls // 2, calls // 2:
         with watching() as watch:
             for _ in range(count):
-                jax.block_until_ready(step())
+                _run(step)
         compiled.append(watch.compilations)
         censuses.append(_census())
 
@@ -83,6 +84,19 @@ def assert_no_leak(
             *["assert_max_compiles says why a program is compiled again."]
             * bool(programs),
         )
+
+
+def _run(step: Callable[[], object]) -> None:
+    result = step()
+    if inspect.isgenerator(result) or inspect.iscoroutine(result):
+        result.close()
+    elif not inspect.isasyncgen(result):
+        jax.block_until_ready(result)
+        return
+    raise Misuse(
+        "step returned a generator or coroutine, whose body has not run. Pass a "
+        "function that advances it, such as lambda: next(steps)."
+    )
 
 
 def _census() -> _Census:
@@ -111,22 +125,29 @@ def _grows(stages: Sequence[Sequence[_Held]]) -> bool:
 def _growing(censuses: list[_Census], calls: int) -> Iterator[tuple[str, str, str]]:
     """Yields a row for each line whose arrays pile up, the most bytes first."""
     totals = [[x for held in census.values() for x in held] for census in censuses]
-    if not _grows(totals):  # One line's arrays may be taking the place of another's.
-        return
     first, last = censuses[0], censuses[-1]
     growth = {
         line: sum(x.size for x in held) - sum(x.size for x in first.get(line, ()))
         for line, held in last.items()
     }
     lines = [x for x in last if _grows([census.get(x, ()) for census in censuses])]
-    for line in sorted(
-        lines or [x for x in last if growth[x] > 0], key=lambda x: -growth[x]
-    ):
+    if _grows(totals):
+        lines = lines or [x for x in last if growth[x] > 0]
+    else:
+        # One line's arrays may be taking the place of another's. But those of another
+        # type, such as batches that a queue gives up, must not hide a leak.
+        lines = [x for x in lines if _grows(_of_types(totals, last[x]))]
+    for line in sorted(lines, key=lambda x: -growth[x]):
         new = collections.Counter(last[line]) - collections.Counter(first.get(line, ()))
         count = len(last[line]) - len(first.get(line, ()))
         rate = f"{_each_call(count, calls, 'array')} and " * (count > 0)
         rate += f"{bytes_text(round(growth[line] / calls))} a call"
         yield listing([x.type for x in new], 3), rate, f"made at {line}"
+
+
+def _of_types(stages: list[list[_Held]], like: list[_Held]) -> list[list[_Held]]:
+    types = set(like)
+    return [[x for x in held if x in types] for held in stages]
 
 
 def _programs(

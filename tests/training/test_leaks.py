@@ -78,3 +78,24 @@ def test_cycles_and_replacements_are_no_leak():
 def test_wrong_calls(step, calls):
     with pytest.raises(ft.MisuseError, match="must be"):
         ft.assert_no_leak(step, calls=calls)
+
+
+def test_a_queue_that_drains_hides_no_leak(failure):
+    batches, kept = [jnp.ones(100) for _ in range(9)], []
+    step = lambda: kept.append(batches.pop().sum())
+    assert "f32[]  1 array and 4 B a call" in failure(ft.assert_no_leak, step)
+
+
+def test_a_step_whose_body_never_runs():
+    def generator():
+        yield
+
+    async def coroutine():
+        pass
+
+    async def both():
+        yield
+
+    for step in generator, coroutine, both:
+        with pytest.raises(ft.MisuseError, match="has not run"):
+            ft.assert_no_leak(step)
