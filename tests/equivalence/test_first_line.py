@@ -269,3 +269,29 @@ def test_a_resume_that_loses_the_momentum(failure):
     assert "in f: argument momentum of step" in text
     assert f"in g: {at('momentum')}" in text
     assert not w.is_deleted()
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
+@pytest.mark.parametrize("inputs", [(X, 2 * X), (2.0, 3.0)])
+def test_calls_in_another_order_are_not_blamed(failure, wrap, inputs):
+    def tower(x):
+        return jnp.sin(jnp.cos(X) * x)
+
+    def wrong():
+        b, a = map(tower, inputs[::-1])
+        return a - 2 * b
+
+    def right():
+        a, b = map(tower, inputs)
+        return a - b
+
+    assert "in another order" in failure(ft.assert_equivalent, wrap(wrong), wrap(right))
+
+
+def test_batches_that_repeat_are_not_another_order(failure):
+    def train(order):
+        return functools.reduce(lambda w, i: jnp.sin(w + X[i]), order, X[7])
+
+    resumed = lambda: train([0, 1, 0, 1, 2]) * 1
+    unbroken = lambda: train([0, 1, 2, 3, 4]) + 0
+    assert "comes from outside JAX" in failure(ft.assert_equivalent, resumed, unbroken)

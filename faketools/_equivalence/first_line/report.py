@@ -43,11 +43,17 @@ def first_line(
         for origin in origins:
             words = _of_operation if origin.operation else _of_different_code
             if lines := words(search, origin, (got.where, wanted.where)):
+                if search.is_reordered(origin):
+                    return (
+                        f"{NO_LINE}: the runs compute the same values in another "
+                        "order, so they cannot be paired. Use one order on both sides."
+                    )
                 return "\n  ".join(filter(None, lines))
     if origins:
         return (
             f"{NO_LINE}: where the difference begins, the runs go through the same "
-            "lines with other shapes, or a different number of times."
+            "lines with other operations or shapes, or a different number of times. "
+            "If only one side is jitted, jit both."
         )
     return (
         f"{NO_LINE}: no operation turns inputs that agree into results that clearly "

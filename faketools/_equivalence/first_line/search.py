@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,9 @@ class Origin(NamedTuple):
     constants: Sequence[Pair] = ()
     # For each run, the operations just before, whose values have no counterparts.
     unshared: tuple[Sequence[Operation], Sequence[Operation]] = (), ()
+    # Whether the way here led past code that only one run has. Beyond that, nothing
+    # but the order in which a line ran says which values belong together.
+    is_by_order: bool = False
 
     @property
     def order(self) -> float:
@@ -67,6 +71,7 @@ class Search:
         # Operations are partners if their line runs equally often in both runs.
         self._partners: dict[Operation, Operation] = {}
         self.by_key, theirs = _by_key(got), _by_key(wanted)
+        self._theirs_by_key = theirs
         for key, ours in self.by_key.items():
             if len(ours) == len(theirs[key]) or got.is_cut_short:
                 self._partners |= zip(ours, theirs[key], strict=False)
@@ -74,12 +79,12 @@ class Search:
 
     def origins(self, paths: Iterable[str]) -> list[Origin]:
         """Returns the origins of the differences in these results, earliest first."""
-        pending: list[tuple[Pair, Operation | None]] = [
-            (pair, None) for pair in self._starts(list(paths))
+        pending: list[tuple[Pair, Operation | None, bool]] = [
+            (pair, None, False) for pair in self._starts(list(paths))
         ]
         found, seen = [], set()
         while pending:
-            pair, consumer = pending.pop()
+            pair, consumer, is_by_order = pending.pop()
             if pair in seen:
                 continue
             seen.add(pair)
@@ -89,9 +94,39 @@ class Search:
                 consumer = ours
             else:
                 earlier, origin = self._bridge(pair, consumer)
-            pending += [(each, consumer) for each in earlier]
-            found += [origin] if origin else []
+                is_by_order = is_by_order or bool(earlier)
+            pending += [(each, consumer, is_by_order) for each in earlier]
+            found += [origin._replace(is_by_order=is_by_order)] if origin else []
         return sorted(found, key=lambda origin: origin.order)
+
+    def is_reordered(self, origin: Origin) -> bool:
+        """Whether both runs have both values at this line, only at other times."""
+        operation = origin.operation or origin.consumer
+        if not (origin.is_by_order and operation):
+            return False
+        values_of = operator.attrgetter("outputs" if origin.operation else "inputs")
+        if origin.pair.got not in values_of(operation):
+            return False
+        i = values_of(operation).index(origin.pair.got)
+        ours, theirs = (
+            [
+                v
+                for each in by_key[key_of(operation)]
+                for v in values_of(each)[i : i + 1]
+            ]
+            for by_key in (self.by_key, self._theirs_by_key)
+        )
+
+        def agreeing(pairs: Iterable[Pair]) -> int:
+            return sum(not d.text for d in map(self.difference, pairs) if d)
+
+        # A run that repeats itself, as after a bad resume, has one of them more often.
+        return all(
+            0
+            < agreeing(Pair(x, v) for v in ours)
+            == agreeing(Pair(x, v) for v in theirs)
+            for x in origin.pair
+        )
 
     def _starts(self, paths: list[str]) -> list[Pair]:
         ours, theirs = self.got.results, self.wanted.results
@@ -217,7 +252,7 @@ class Search:
         return [p for p in pairs if (found := self.difference(p)) and found.text]
 
     def leaves(self, pair: Pair) -> tuple[Leaf, Leaf] | None:
-        got, wanted = self.got.load(pair.got), self.wanted.load(pair.wanted)
+        got, wanted = (self.got.load(v) or self.wanted.load(v) for v in pair)
         if got is None or wanted is None:
             return None
         if got.type == wanted.type:
