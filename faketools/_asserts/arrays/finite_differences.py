@@ -244,7 +244,14 @@ def push_forward(
     mode: str, f: Flat, point: Arrays, tangents: Arrays
 ) -> tuple[Arrays, Arrays]:
     if mode == "fwd":
-        values, changes = jax.jvp(f, list(point), list(tangents))
+        try:
+            values, changes = jax.jvp(f, list(point), list(tangents))
+        except TypeError as error:
+            error.add_note(
+                "assert_numerical_grads: this was in forward mode. If f has a "
+                'custom_vjp, pass modes=["rev"].'
+            )
+            raise
         return values, changes
     values, linear = jax.linearize(f, *point)
     return values, linear(*tangents)

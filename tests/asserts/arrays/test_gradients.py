@@ -272,3 +272,11 @@ def test_gradients_that_are_only_rounding_pass(fn):
 def test_slope_that_rounding_hides_is_refused():
     with pytest.raises(ft.MisuseError, match="hides its slope"):
         ft.assert_numerical_grads(lambda x: 1e3 + 1e-6 * x.astype("f"), [0.5], 1)
+
+
+def test_forward_mode_on_a_custom_vjp_says_what_to_pass():
+    f = jax.custom_vjp(jnp.sin)
+    f.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+    with pytest.raises(TypeError) as caught:
+        ft.assert_numerical_grads(f, (1.0,), order=1)
+    assert any('modes=["rev"]' in note for note in caught.value.__notes__)
