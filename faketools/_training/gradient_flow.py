@@ -89,7 +89,7 @@ def assert_gradients_flow(
     subject = _Loss(loss, (params, args), owners, frozen_weights)
     gradients = subject.gradients(subject.weights, subject.others)
     leaves.refuse_unknown(gradients, Aspect.VALUES, Aspect.COPIES)
-    rows, advice = [], []
+    rows, advice = [], list[str]()
     for n, (i, gradient) in enumerate(zip(subject.positions, gradients, strict=True)):
         values, problem = _values(gradient), ""
         if i in frozen_weights:

@@ -295,3 +295,16 @@ def test_batches_that_repeat_are_not_another_order(failure):
     resumed = lambda: train([0, 1, 0, 1, 2]) * 1
     unbroken = lambda: train([0, 1, 2, 3, 4]) + 0
     assert "comes from outside JAX" in failure(ft.assert_equivalent, resumed, unbroken)
+
+
+@pytest.mark.parametrize("change", [lambda x: 8 * x, lambda x: x[::-1]])
+def test_code_that_should_undo_a_difference_is_named_too(failure, change):
+    def shared(x):
+        return x @ W[0]
+
+    def wrong(x):
+        y = shared(change(x))
+        return y / 4  # undo
+
+    text = failure(ft.assert_equivalent, jax.jit(wrong), jax.jit(shared), X)
+    assert f"only one run has: {at('undo')}" in text

@@ -48,6 +48,11 @@ def first_line(
                         f"{NO_LINE}: the runs compute the same values in another "
                         "order, so they cannot be paired. Use one order on both sides."
                     )
+                if origin.later_lines:
+                    lines.append(
+                        "If that difference is meant, the fault is later, as in code "
+                        f"that only one run has: {listing(origin.later_lines, 3)}"
+                    )
                 return "\n  ".join(filter(None, lines))
     if origins:
         return (

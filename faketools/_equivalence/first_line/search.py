@@ -42,11 +42,22 @@ class Origin(NamedTuple):
     # Whether the way here led past code that only one run has. Beyond that, nothing
     # but the order in which a line ran says which values belong together.
     is_by_order: bool = False
+    # The lines on that way which the other run never reaches.
+    later_lines: tuple[str, ...] = ()
 
     @property
     def order(self) -> float:
         last = self.pair.got.producer if self.operation else self.consumer
         return last.number if last else np.inf
+
+
+class _Way(NamedTuple):
+    """Values that the walk has reached, and what their `Origin` says of the way."""
+
+    pair: Pair
+    consumer: Operation | None = None
+    is_by_order: bool = False
+    later_lines: tuple[str, ...] = ()
 
 
 class Difference(NamedTuple):
@@ -72,6 +83,8 @@ class Search:
         self._partners: dict[Operation, Operation] = {}
         self.by_key, theirs = _by_key(got), _by_key(wanted)
         self._theirs_by_key = theirs
+        lines = ({each.place.line for each in g.operations} for g in (got, wanted))
+        self._shared_lines = set.intersection(*lines)
         for key, ours in self.by_key.items():
             if len(ours) == len(theirs[key]) or got.is_cut_short:
                 self._partners |= zip(ours, theirs[key], strict=False)
@@ -79,12 +92,10 @@ class Search:
 
     def origins(self, paths: Iterable[str]) -> list[Origin]:
         """Returns the origins of the differences in these results, earliest first."""
-        pending: list[tuple[Pair, Operation | None, bool]] = [
-            (pair, None, False) for pair in self._starts(list(paths))
-        ]
+        pending = [_Way(pair) for pair in self._starts(list(paths))]
         found, seen = [], set()
         while pending:
-            pair, consumer, is_by_order = pending.pop()
+            pair, consumer, is_by_order, later = pending.pop()
             if pair in seen:
                 continue
             seen.add(pair)
@@ -93,10 +104,16 @@ class Search:
                 earlier, origin = self._examine(pair, ours, theirs)
                 consumer = ours
             else:
-                earlier, origin = self._bridge(pair, consumer)
-                is_by_order = is_by_order or bool(earlier)
-            pending += [(each, consumer, is_by_order) for each in earlier]
-            found += [origin._replace(is_by_order=is_by_order)] if origin else []
+                earlier, origin, between = self._bridge(pair, consumer)
+                if earlier:
+                    lines = (each.place.line for each in between)
+                    own = (line for line in lines if line not in self._shared_lines)
+                    is_by_order, later = True, tuple(dict.fromkeys([*own, *later]))
+            pending += [_Way(each, consumer, is_by_order, later) for each in earlier]
+            if origin:
+                found.append(
+                    origin._replace(is_by_order=is_by_order, later_lines=later)
+                )
         return sorted(found, key=lambda origin: origin.order)
 
     def is_reordered(self, origin: Origin) -> bool:
@@ -180,16 +197,16 @@ class Search:
 
     def _bridge(
         self, pair: Pair, consumer: Operation | None
-    ) -> tuple[list[Pair], Origin | None]:
-        """Looks past code that only one of the runs has."""
+    ) -> tuple[list[Pair], Origin | None, list[Operation]]:
+        """Looks past code that only one of the runs has, and returns that code too."""
         further, ours = self._upstream([pair.got])
         others, theirs = self._upstream([pair.wanted])
         further += [Pair(each.wanted, each.got) for each in others]
         if earlier := self._differing(further):
-            return earlier, None
+            return earlier, None, ours + theirs
         if pair.got.type != pair.wanted.type or not self.leaves(pair):
-            return [], None
-        return [], Origin(pair, None, consumer, (), (ours, theirs))
+            return [], None, []
+        return [], Origin(pair, None, consumer, (), (ours, theirs)), []
 
     def _paired_inputs(
         self, ours: Operation, theirs: Operation
