@@ -11,7 +11,7 @@ from timing import describe_machine, print_table
 
 import faketools
 
-ROUNDS = 5
+ROUNDS = 3
 # The fake's argument and the mesh. Each is compared with the one that its label names.
 CASES = {
     "1x1": (1, (1, 1)),

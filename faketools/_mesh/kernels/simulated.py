@@ -31,6 +31,7 @@ from faketools._jax.hooks.devices import host_client, pooled_clients
 from faketools._jax.hooks.lowering import on_rule
 from faketools._jax.hooks.patch import Wrapper, wrapped
 from faketools._jax.names import Names, private
+from faketools._jax.releases import SIMULATES_SEVERAL_DEVICES
 from faketools._jax.types import Aval, LoweringRuleContext
 from faketools._mesh.kernels import steps
 from faketools._mesh.kernels.faults import garbage
@@ -59,6 +60,8 @@ def lower(
     """
     if kernel.has_debug_checks:
         raise NotImplementedError("JAX's simulators would skip its pl.debug_check")
+    if together and not SIMULATES_SEVERAL_DEVICES:
+        raise NotImplementedError("its devices talk, which crashes JAX 0.11's compiler")
     simulation = _Simulation(kernel, grid, together, context.module_context.backend)
     simulation.compile(context.avals_in[bool(grid.sizes) :])
     results = [_plain_type(aval) for aval in context.avals_out]
