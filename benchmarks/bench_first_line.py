@@ -6,6 +6,7 @@ import sys
 import time
 
 import jax
+import pytest
 from timing import describe_machine, print_table
 
 import faketools
@@ -19,7 +20,11 @@ MESH = {"fsdp": 2, "expert": 2, "seq": 2, "tp": 2}
 def seconds(bug):
     config = transformer.Config(bug=bug, layers=1)
     start = time.perf_counter()
-    with contextlib.suppress(AssertionError) if bug else contextlib.nullcontext():
+    with (
+        pytest.raises(AssertionError, match="The first operation")
+        if bug
+        else contextlib.nullcontext()
+    ):
         faketools.assert_mesh_invariant(lambda _: transformer.train(config, 1), [MESH])
     return time.perf_counter() - start
 
@@ -31,7 +36,7 @@ def first_and_repeated(bug):
 
 if __name__ == "__main__":
     print(describe_machine())
-    passing, failing = map(first_and_repeated, (None, "ring_backwards"))
+    passing, failing = map(first_and_repeated, (None, "missing_psum"))
     rows = zip(("First", "Repeated"), passing, failing, strict=True)
     print_table(
         ["Check", "Passing, s", "Failing, s", "Ratio"],
