@@ -119,30 +119,35 @@ def _scan(replicas: Replicas, equation: Equation, args: list[Stacked]) -> list[S
         for i, y in enumerate(scanned)
         if (x := replicas.histories.get(id(y.array)))
     }
-    made = rings.histories_of(equation, replicas.grid, len(constants), start)
+    passed, made = rings.histories_of(equation, replicas.grid, len(constants), start)
     output_axes: list[tuple[Axis, ...]] = []
 
     def turn(
-        arrays: list[jax.Array], rows: list[jax.Array]
+        arrays: list[jax.Array], inputs: tuple[list[jax.Array], dict[int, jax.Array]]
     ) -> tuple[list[jax.Array], list[jax.Array]]:
+        rows, origins = inputs
+        state = carry.unpack(arrays)
+        for i, history in passed.items():
+            state[i] = history.at(origins[i])
         own = [
             read[i].at(row) if i in read else Stacked(row, scanned[i].axes)
             for i, row in enumerate(rows)
         ]
-        results = replicas.run(params["jaxpr"], constants + carry.unpack(arrays) + own)
+        results = replicas.run(params["jaxpr"], constants + state + own)
         outputs = [y for i, y in enumerate(results[len(start) :]) if i not in made]
         output_axes[:] = [output.axes for output in outputs]
         return carry.pack(results[: len(start)]), [y.array for y in outputs]
 
+    rows = [
+        jnp.asarray(read[i].origins)
+        if i in read
+        else jnp.moveaxis(x.array, len(x.axes), 0)
+        for i, x in enumerate(scanned)
+    ]
     last, arrays = lax.scan(
         turn,
         carry.pack(start),
-        [
-            jnp.asarray(read[i].origins)
-            if i in read
-            else jnp.moveaxis(x.array, len(x.axes), 0)
-            for i, x in enumerate(scanned)
-        ],
+        (rows, {i: jnp.asarray(history.origins) for i, history in passed.items()}),
         **{option: params[option] for option in ("length", "reverse", "unroll")},
     )
     outputs = [

@@ -3,7 +3,7 @@
 Under `grad`, a `scan` saves each turn's carry for the backward pass. If that carry only
 goes from replica to replica, as the keys of ring attention do, then each replica saves
 what all others hold, and memory grows with the square of the ring. But every turn is
-the first one in another order, so the backward loop reads the first instead.
+the first one in another order, so both loops read the first instead.
 """
 
 from collections.abc import Sequence
@@ -46,21 +46,25 @@ Histories = dict[int, tuple[Stacked, History]]
 
 def histories_of(
     scan: Equation, grid: Grid, constants: int, start: Sequence[Stacked]
-) -> dict[int, History]:
-    """Returns the stacked outputs of a scan that are such histories, by their index."""
+) -> tuple[dict[int, History], dict[int, History]]:
+    """Returns by index the carries that only go round, and the outputs that save them."""
     body: Jaxpr = scan.params["jaxpr"]
-    makers = {
-        equation.outvars[0]: equation for equation in body.eqns if equation.outvars
-    }
-    outputs, found = body.outvars[len(start) :], dict[int, History]()
-    carries = zip(start, body.invars[constants:], body.outvars, strict=False)
-    for first, before, after in carries:
-        indices = [i for i, output in enumerate(outputs) if output is before]
-        maker = makers.get(after) if indices and isinstance(after, core.Var) else None
-        if maker and maker.primitive.name == "ppermute" and maker.invars[0] is before:
-            history = _history(first, maker, grid, scan)
-            found |= dict.fromkeys(indices, history) if history else {}
-    return found
+    makers = {each.outvars[0]: each for each in body.eqns if each.outvars}
+    carries, saved = dict[int, History](), dict[int, History]()
+    turn = zip(start, body.invars[constants:], body.outvars, strict=False)
+    for index, (first, before, after) in enumerate(turn):
+        maker = makers.get(after) if isinstance(after, core.Var) else None
+        if (
+            not maker
+            or maker.primitive.name != "ppermute"
+            or maker.invars[0] is not before
+        ):
+            continue
+        if history := _history(first, maker, grid, scan):
+            carries[index] = history
+            outputs = enumerate(body.outvars[len(start) :])
+            saved |= {i: history for i, output in outputs if output is before}
+    return carries, saved
 
 
 def _history(
