@@ -47,7 +47,7 @@ Histories = dict[int, tuple[Stacked, History]]
 def histories_of(
     scan: Equation, grid: Grid, constants: int, start: Sequence[Stacked]
 ) -> tuple[dict[int, History], dict[int, History]]:
-    """Returns by index the carries that only go round, and the outputs that save them."""
+    """Returns the carries that only go round, and the outputs that save them."""
     body: Jaxpr = scan.params["jaxpr"]
     makers = {each.outvars[0]: each for each in body.eqns if each.outvars}
     carries, saved = dict[int, History](), dict[int, History]()
