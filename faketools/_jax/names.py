@@ -215,6 +215,7 @@ class Names:
     colocated_cpu_devices = Name("jax.experimental.colocated_python.api:_colocated_cpu_devices_cached", "Finds the CPUs beside accelerators", takes="devices")
     colocated_cpu_mesh = Name("jax.experimental.colocated_python.api:_colocated_cpu_mesh_cached", "The same, for a mesh", takes="mesh")
     ColocatedMaker = Name("jax.experimental.colocated_python.func:_CachedColocatedFunctionMaker", "Holds the programs of colocated objects")
+    clear_colocated_programs = Name("jax.experimental.colocated_python.func:_CachedColocatedFunctionMaker.JAX_CACHE.cache_clear", "Would drop the state of live objects")
     colocated_default_maker = Name("jax.experimental.colocated_python.func:_DEFAULT_FUNCTION_MAKER", "Holds the programs of colocated functions")
     colocated_lookup = Name("jax.experimental.colocated_python.func:_SpecializedCollection.get", "Would fail obscurely on what is no array", takes="self args_leaves pytreedef func_info specialization")
     colocated_specialize = Name("jax.experimental.colocated_python.func:_uncached_get_specialized_func", "Makes a colocated program")

@@ -414,6 +414,13 @@ def test_what_already_ran_outside_is_checked_and_then_real_again(cleared):
     assert [functions[1](x)[0], functions[3](x)[0], functions[4](x)[0]] == [1, 3, 4]
 
 
+def test_a_real_object_survives_the_release_of_idle_clients():
+    x, counter = on_cpus(jax.devices()[:1]), RemoteCounter()
+    assert counter.add(x)[0] == 1
+    device_pool._release_idle_clients()
+    assert counter.add(x)[0] == 2
+
+
 def test_nesting_threads_and_other_fakes():
     with fake_colocated_python(4) as outer:
         with fake_colocated_python(2) as inner, faketools.fake_jit():

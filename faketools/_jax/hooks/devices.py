@@ -102,11 +102,14 @@ def backends_started() -> bool:
 
 
 def _clear_caches() -> None:
-    """`jax.clear_caches()`, less the list that live colocated objects must be on."""
+    """`jax.clear_caches()`, less what keeps colocated objects alive and listed."""
     module = sys.modules.get("jax.experimental.colocated_python.obj")
     registry = getattr(module, "SINGLETON_INSTANCE_REGISTRY", None)
     instances = getattr(registry, "_storage", None)
-    jax.clear_caches()
+    with contextlib.ExitStack() as stack:
+        if instances:
+            stack.enter_context(patched(Names.clear_colocated_programs, lambda: None))
+        jax.clear_caches()
     if registry and instances:
         registry._storage.update(instances)
 
