@@ -138,6 +138,64 @@ def test_a_gradient_is_not_stored_for_each_replica_before_its_sum():
     np.testing.assert_allclose(compiled(x, w)[0], expected, atol=1e-5)
 
 
+def scatter_over(axis):
+    return lambda y: lax.psum_scatter(y, axis, tiled=True)
+
+
+def sum_over(axis):
+    return lambda y: lax.psum(y, axis)
+
+
+def summed_in_steps(steps, x):
+    y = x[0].T @ (x[0] + 1)
+    for step in steps:
+        y = step(y).T
+    return y[None]
+
+
+@pytest.mark.parametrize("shape", [(32, 16), (512, 1), (1, 512)])
+@pytest.mark.parametrize("first", [sum_over, scatter_over])
+@pytest.mark.parametrize("axes", [("data", "model"), ("model", "data")])
+def test_a_product_summed_axis_by_axis_is_stored_for_neither(axes, first, shape):
+    steps, spec = (first(axes[0]), scatter_over(axes[1])), P(("data", "model"))
+    x, body = floats(512, 1, 512), lambda x: summed_in_steps(steps, x)
+    out = spec if first is scatter_over else P(axes[1])
+    memory = on_one_device(body, shape, spec, out, x).lower(x).compile()
+    assert memory.memory_analysis().temp_size_in_bytes < 6 * 512 * 512 * 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sums_of_sums_of_a_product_are_those_of_real_devices(seed):
+    random, spec = np.random.default_rng(seed), P(("a", "b", "c", "d"))
+    kinds = random.choice([sum_over, scatter_over], (4, 3))
+    chains = [[kind(str(random.choice([*"abcd"]))) for kind in row] for row in kinds]
+    x = np.float32(random.integers(-9, 9, (8, 3, 8)))
+
+    def body(x):
+        ends = [
+            jax.jit(summed_in_steps, static_argnums=0)(tuple(c[:2]), x)
+            for c in chains * 2
+        ]
+        return [
+            chain[2](y[0] + y[0])[None]
+            for chain, y in zip(chains * 2, ends, strict=True)
+        ]
+
+    def results(fake):
+        with fake(8):
+            mesh = jax.sharding.Mesh(
+                np.reshape(jax.devices(), (2, 2, 1, 2)), (*"abcd",)
+            )
+            mapped = jax.shard_map(
+                body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+            )
+            return jax.device_get(jax.jit(mapped)(x))
+
+    faketools.assert_trees_all_equal(
+        results(faketools.fake_mesh), results(faketools.fake_devices)
+    )
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_the_sum_of_a_product_with_any_dimensions(seed):
     random = np.random.default_rng(seed)

@@ -13,7 +13,7 @@ from faketools._replicas.core import collectives
 from faketools._replicas.core.collectives import CollectiveRule
 from faketools._replicas.core.errors import MISMATCH_ADVICE
 from faketools._replicas.stacked.replicas import Replicas
-from faketools._replicas.stacked.sums import Products
+from faketools._replicas.stacked.sums import Products, Sum
 from faketools._replicas.stacked.values import Stacked, axes_of, mapped, mapped_rows
 from faketools._util.prng_keys import is_key
 
@@ -49,14 +49,13 @@ class Exchange:
         if collective.check:
             self._check_operands(collective, args)
         if products and products.knows(args[0]) and self._is_plain_sum(collective):
-            total = products.summed(args[0], self._axes)
-            return total if collective.common else self._scattered(total)
+            share = (lambda total: total) if collective.common else self._scattered
+            return products.summed(args[0], Sum(self._axes, share))
         return self._apply(collective, args)
 
     def _is_plain_sum(self, collective: CollectiveRule) -> bool:
         return (
             collective.primitive in ("psum", "reduce_scatter")
-            and bool(self._axes)
             and self._groups is None
             and not any(isinstance(axis, int) for axis in self._params.get("axes", ()))
         )

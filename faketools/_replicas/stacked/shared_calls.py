@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 
 from faketools._jax import jaxprs
-from faketools._jax.types import Equation, Jaxpr
-from faketools._replicas.stacked.sums import Made, Products
+from faketools._jax.types import Jaxpr
+from faketools._replicas.stacked.sums import Made, Products, Step
 from faketools._replicas.stacked.values import Axis, Stacked
 
 Inline = Callable[[Sequence[Stacked], Products], list[Stacked]]
@@ -34,7 +34,7 @@ class _Shared:
         # What tracing has found. Values are numbered: the arguments, then the outputs.
         self._out_axes: list[tuple[Axis, ...]] = []
         self._results: list[int] = []
-        self._products: list[tuple[int, Equation, list[int]]] = []
+        self._products: list[tuple[int, Step, list[int]]] = []
         self._needs_inlining = False
 
     def __call__(self, args: Sequence[Stacked], products: Products) -> list[Stacked]:
@@ -43,8 +43,8 @@ class _Shared:
         if self._needs_inlining:
             return self._inline(args, products)
         values = [*args, *map(Stacked, outputs, self._out_axes)]
-        for result, equation, operands in self._products:
-            products.note(equation, [values[i] for i in operands], [values[result]])
+        for result, step, operands in self._products:
+            products.add(Made(values[result], step, [values[i] for i in operands]))
         return [values[i] for i in self._results]
 
     def _fold(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -62,8 +62,8 @@ class _Shared:
                 values.append(value)
             return found
 
-        def numbered(made: Made) -> tuple[int, Equation, list[int]]:
-            return number(made.result), made.equation, list(map(number, made.args))
+        def numbered(made: Made) -> tuple[int, Step, list[int]]:
+            return number(made.result), made.step, list(map(number, made.args))
 
         self._results = list(map(number, results))
         self._products = list(map(numbered, inner.behind(results)))

@@ -2,11 +2,13 @@
 
 A weight's gradient is such a product. Stored for each replica it would take as much
 memory as the whole cluster has. Its sum is one product with a longer contraction. The
-replicas' own products are still traced, and are dropped if nothing else uses them.
+replicas' own products are still traced, and are dropped if nothing else uses them. So
+is a sum over some axes, if a later one goes on over others.
 """
 
+import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,7 +18,13 @@ from jax import lax
 from faketools._jax import jaxprs, meshes
 from faketools._jax.types import Equation
 from faketools._replicas.stacked import blocks
-from faketools._replicas.stacked.values import Axis, Stacked, mapped, mapped_rows
+from faketools._replicas.stacked.values import (
+    Axis,
+    Stacked,
+    in_order,
+    mapped,
+    mapped_rows,
+)
 
 # The sum of these primitives' results is their result for the sums of the operands.
 _LINEAR = frozenset(
@@ -24,10 +32,34 @@ _LINEAR = frozenset(
 )
 
 
+Axes = tuple[Axis, ...]
+
+
+class Sum(NamedTuple):
+    """A `psum` or `psum_scatter`. `share` gives each replica its part of the total."""
+
+    axes: Axes
+    share: Callable[[Stacked], Stacked]
+
+
+Step = Equation | Sum
+
+
 class Made(NamedTuple):
     result: Stacked
-    equation: Equation
+    step: Step
     args: Sequence[Stacked]
+
+    @property
+    def is_product(self) -> bool:
+        return not (isinstance(self.step, Sum) or self.step.primitive.name in _LINEAR)
+
+    def axes_of_operands(self, axes: Axes) -> Axes | None:
+        """Returns what to sum the operands over, for the result's sum over `axes`."""
+        if not isinstance(self.step, Sum):
+            return None if self.is_product else axes
+        is_new = set(axes).isdisjoint(self.step.axes)
+        return in_order(axes + self.step.axes) if is_new else None
 
 
 class Products:
@@ -51,10 +83,12 @@ class Products:
         else:
             wanted = name in _LINEAR and any(map(self.knows, args))
         # The parts of an unreduced result come from blocks of the operands.
-        if wanted and not (
-            self.knows(results[0]) or blocks.unreduced_axes(equation.outvars[0].aval)
-        ):
-            self._made[id(results[0].array)] = Made(results[0], equation, args)
+        if wanted and not blocks.unreduced_axes(equation.outvars[0].aval):
+            self.add(Made(results[0], equation, args))
+
+    def add(self, made: Made) -> None:
+        if not self.knows(made.result):
+            self._made[id(made.result.array)] = made
 
     def knows(self, value: Stacked) -> bool:
         return id(value.array) in self._made or id(value.array) in self._outside
@@ -65,27 +99,51 @@ class Products:
         for key, made in reversed(self._made.items()):
             if key in needed:
                 steps.append(made)
-                if made.equation.primitive.name in _LINEAR:
+                if not made.is_product:
                     needed.update(id(arg.array) for arg in made.args)
         return steps[::-1]
 
-    def summed(self, value: Stacked, axes: Sequence[Axis]) -> Stacked:
-        """Returns the sum of `value` over the replicas along `axes`."""
-        totals = dict[int, Stacked]()
+    def summed(self, value: Stacked, step: Sum) -> Stacked:
+        """Returns the result of a collective that sums `value`."""
+        result = step.share(
+            self._total(value, in_order(step.axes)) if step.axes else value
+        )
+        self.add(Made(result, step, [value]))
+        return result
 
-        def total(term: Stacked) -> Stacked:
+    def _total(self, value: Stacked, axes: Axes) -> Stacked:
+        steps = self.behind([value])
+        # For each term, the sets of axes over which its sum is needed.
+        needed = collections.defaultdict[int, dict[Axes, None]](dict)
+        needed[id(value.array)][axes] = None
+        for made in reversed(steps):
+            for each in filter(
+                None, map(made.axes_of_operands, needed[id(made.result.array)])
+            ):
+                for arg in made.args:
+                    needed[id(arg.array)][each] = None
+        totals = dict[tuple[int, Axes], Stacked]()
+
+        def total(term: Stacked, axes: Axes) -> Stacked:
             self.missed_a_short_way |= id(term.array) in self._outside
-            return totals.get(id(term.array)) or blocks.summed(term, axes)
+            return totals.get((id(term.array), axes)) or blocks.summed(term, axes)
 
-        for result, equation, args in self.behind([value]):
-            key = id(result.array)
-            if equation.primitive.name not in _LINEAR:
-                totals[key] = _summed_product(equation, args, axes)
-                continue
-            params = meshes.without_shardings(equation.params)
-            apply = functools.partial(jaxprs.bind, equation.primitive, params)
-            (totals[key],) = mapped(apply, list(map(total, args)))
-        return total(value)
+        for made in steps:
+            key, step = id(made.result.array), made.step
+            for each in needed[key]:
+                if inner := made.axes_of_operands(each):
+                    terms = [total(arg, inner) for arg in made.args]
+                    totals[key, each] = _applied(step, terms)
+                elif not isinstance(step, Sum):
+                    totals[key, each] = _summed_product(step, made.args, each)
+        return total(value, axes)
+
+
+def _applied(step: Step, args: Sequence[Stacked]) -> Stacked:
+    if isinstance(step, Sum):
+        return step.share(*args)
+    params = meshes.without_shardings(step.params)
+    return mapped(functools.partial(jaxprs.bind, step.primitive, params), args)[0]
 
 
 def _summed_product(
