@@ -1,8 +1,10 @@
 """A line that is at fault ends in a comment, by which the test finds it."""
 
 import functools
+import gc
 import pathlib
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -308,3 +310,23 @@ def test_code_that_should_undo_a_difference_is_named_too(failure, change):
 
     text = failure(ft.assert_equivalent, jax.jit(wrong), jax.jit(shared), X)
     assert f"only one run has: {at('undo')}" in text
+
+
+def test_a_second_failure_compiles_nothing(on_mesh):
+    fn = jax.jit(lambda x: centered(jnp.sin(x), add=lax.psum))
+    first = on_mesh(fn)
+    with ft.assert_max_compiles(0):
+        second = on_mesh(fn)
+    assert blamed(first) == blamed(second)
+
+
+def test_what_was_compiled_for_a_failure_goes_with_the_function(on_mesh):
+    before = set(plans._plans.values())
+    fn = jax.jit(lambda x: centered(jnp.cos(x), add=lax.psum))
+    on_mesh(fn)
+    made = weakref.WeakSet(set(plans._plans.values()) - before)
+    assert made
+    del fn
+    jax.clear_caches()
+    gc.collect()
+    assert not made

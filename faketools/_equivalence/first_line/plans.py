@@ -3,6 +3,7 @@
 import enum
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -118,6 +119,16 @@ class Plan:
             return [values[slot] for step in steps for slot in step.outputs]
 
         return jax.jit(recorded, compiler_options=_QUICKLY)
+
+
+# Kept as long as JAX keeps the jaxpr, so that a second failure compiles nothing.
+_plans = weakref.WeakKeyDictionary[Jaxpr, Plan]()
+
+
+def plan_for(jaxpr: Jaxpr) -> Plan:
+    if jaxpr not in _plans:
+        _plans[jaxpr] = Plan(jaxprs.without_refs(jaxpr))
+    return _plans[jaxpr]
 
 
 def _is_control_flow(step: Step) -> bool:

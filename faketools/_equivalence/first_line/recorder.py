@@ -52,7 +52,6 @@ class Recorder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._thread = threading.get_ident()
-        self._plans: dict[Jaxpr, Plan] = {}
         self._constants: dict[Plan, dict[int, _Live]] = {}
         # Between calls, an array is known by its identity or else by its contents,
         # which survive a `device_put` or a checkpoint.
@@ -199,13 +198,11 @@ class Recorder:
         return list(map(_Live, arrays, values))
 
     def _run(self, jaxpr: Jaxpr, args: Sequence[_Live], outer: Place) -> list[_Live]:
-        if jaxpr not in self._plans:
-            plan = self._plans[jaxpr] = Plan(jaxprs.without_refs(jaxpr))
+        if (plan := plans.plan_for(jaxpr)) not in self._constants:
             self._constants[plan] = {
                 slot: _Live(x, self._identical(x) or self._value(x, None))
                 for slot, x in plan.constants.items()
             }
-        plan = self._plans[jaxpr]
         slots = self._constants[plan] | dict(zip(plan.inputs, args, strict=True))
         for steps, inputs, run, done_with in plan.segments:
             arrays = iter(run(*(slots[slot].array for slot in inputs)) if run else ())
