@@ -161,6 +161,7 @@ class Names:
 
     # Devices.
     backends = Name("xla_bridge:_backends", "The clients, by platform")
+    start_backends = Name("xla_bridge:backends", "Would load plugins that a fake with stand-ins does not need")
     clear_backends = Name("xla_bridge:_clear_backends", "Would drop a fake's clients")
     default_backend = Name("xla_bridge:_default_backend", "The default client")
     register_plugins = Name("xla_bridge:_discover_and_register_pjrt_plugins", "Loads an accelerator's compiler")
@@ -174,7 +175,7 @@ class Names:
     make_default_cpu_client = Name("xla_bridge:make_cpu_client", "The CPU client that JAX would make")
     num_cpu_devices = Name("xla_bridge:num_cpu_devices", "Holds a host's number of devices")
     cached_process_count = Name("xla_bridge:process_count", "A cache to empty when the devices change")
-    register_backend_factory = Name("xla_bridge:register_backend_factory", "Gives a host its client")
+    register_backend_factory = Name("xla_bridge:register_backend_factory", "Gives a host its client, and would refuse a name that a stand-in has")
     local_devices = Name("jax:local_devices", "Caches one answer for all threads")
     abstract_device_from = Name("mesh:abstract_device_from or mesh:Mesh.abstract_mesh", "Is cached, so must not see a disguise")
     create_device_mesh = Name("mesh_utils:create_device_mesh", "Must not follow the links of disguised devices")

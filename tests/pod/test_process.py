@@ -111,6 +111,22 @@ def test_jax_is_as_it_was_afterwards_even_after_an_error(pod_of):
     assert platform(1) == 2
 
 
+@pytest.mark.gpu
+def test_a_plugin_is_loaded_only_for_its_compiler():
+    script = """
+import sys, faketools, jax
+def dry_run(compiler):
+    return faketools.fake_pod("h100-8", compiler=compiler)
+with dry_run("cpu"):
+    jax.numpy.ones(2**20)
+    assert not any(name.startswith("jax_plugins.") for name in sys.modules)
+    with dry_run(None) as pod:
+        jax.numpy.ones(2**20)
+assert not pod.programs[-1].estimated
+"""
+    run_code(script)
+
+
 def test_pods_nest_and_a_fake_can_be_used_again(pod_of):
     outer = pod_of(4)
     with outer as first:

@@ -121,10 +121,10 @@ def _clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
     `default`, unless it is None, takes the place of an accelerator as the default.
     """
     ours = {"cpu": cpu}
-    if default is not None and default.platform != "cpu":
-        private.register_plugins()  # A plugin would refuse a name that is taken.
-        ours[default._raw_platform] = default  # For `jax.devices("tpu")`.
     with contextlib.ExitStack() as stack:
+        if default is not None and default.platform != "cpu":
+            ours[default._raw_platform] = default  # For `jax.devices("tpu")`.
+            stack.enter_context(_plugins_loaded_on_demand(default._raw_platform))
         stack.callback(_forget_devices)
         stack.enter_context(changed(Names.backends, lambda real: real | ours))
         # `clear_backends()` still clears the caches, but these clients stay.
@@ -142,6 +142,27 @@ def _clients_in_use(cpu: Client, default: Client | None) -> Iterator[None]:
         _forget_devices()
         if default not in (None, cpu):
             stack.enter_context(_default_by_thread())
+        yield
+
+
+@contextlib.contextmanager
+def _plugins_loaded_on_demand(platform: str) -> Iterator[None]:
+    """JAX loads all plugins before it lists any device, and CUDA's takes 0.2 s.
+
+    One that is loaded later, as for a compiler, must not find its name taken by a fake.
+    """
+
+    def without_platform(clients: dict[str, Client]) -> dict[str, Client]:
+        return {name: each for name, each in clients.items() if name != platform}
+
+    def register(original: Wrapper, *args: object, **kwargs: object) -> None:
+        with changed(Names.backends, without_platform):
+            original(*args, **kwargs)
+
+    with (
+        patched(Names.start_backends, lambda: private.backends),
+        wrapped(Names.register_backend_factory, register),
+    ):
         yield
 
 

@@ -25,7 +25,7 @@ from faketools._jax.hooks.compiling import (
 )
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names
-from faketools._pod.compilers import cuda, libtpu, plugins, tpu_layouts
+from faketools._pod.compilers import cuda, libtpu, tpu_layouts
 
 _COMPILE_ONLY = "compile_only_runtime"
 
@@ -43,9 +43,7 @@ def client_for(hardware: Hardware, on_cpu: bool) -> Client:
         compiler = functools.partial(_for_gpus, _vendors_client(hardware))
     elif reason := partitioner.refusal(hardware.count):
         raise UnsupportedJaxError(f"fake_pod: {reason}.")
-    # JAX would do this on first use, when a stand-in has taken the plugin's name.
-    with plugins.loaded({}):
-        client = devices.client_for(hardware, has_hosts=True, role=on_cpu)
+    client = devices.client_for(hardware, has_hosts=True, role=on_cpu)
     _compilers[client] = compiler
     if is_tpu:
         _with_tpu_layouts.add(client)
