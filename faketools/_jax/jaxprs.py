@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, TypeVar
 
 import jax
+from jax.interpreters import partial_eval
 
 from faketools._jax.extend import core, source_info_util
 from faketools._jax.names import private
@@ -53,12 +54,11 @@ def trace(
 
     `like` is the function that error messages should name.
     """
-    linear_util = private.wrap_init
     debug_info = private.DebugInfo(
         "pmap", private.fun_sourceinfo(like or function), None, None
     )
     jaxpr, _, captured = private.trace_to_jaxpr_dynamic(
-        linear_util(function, debug_info=debug_info), list(avals)
+        private.wrap_init(function, debug_info=debug_info), list(avals)
     )
     return closed(private.convert_constvars_jaxpr(jaxpr)), list(captured)
 
@@ -233,8 +233,7 @@ def expanded(jaxpr: Jaxpr) -> Jaxpr:
     """Replaces high-level primitives by what they stand for."""
     if not jaxpr.is_high:
         return jaxpr
-    expand = private.expand_jaxpr
-    return without_refs(expand(jaxpr))
+    return without_refs(private.expand_jaxpr(jaxpr))
 
 
 def ready_to_run(jaxpr: Jaxpr) -> Jaxpr:
@@ -248,7 +247,7 @@ def pruned(
 ) -> tuple[Jaxpr, list[bool]]:
     """Keeps only what the `used` outputs need, and says which inputs remain."""
     count = len(jaxpr.consts)
-    result, kept = private.dce_jaxpr(
+    result, kept = partial_eval.dce_jaxpr(
         with_constants_first(jaxpr).jaxpr,
         list(used),
         instantiate=[True] * count + [keep_inputs] * len(jaxpr.in_avals),
@@ -289,8 +288,7 @@ def transpose(
 
 def batch(jaxpr: Jaxpr, axis: object, batched: Flags) -> tuple[Jaxpr, list[bool]]:
     """Maps over the leading dimension, and says which outputs have gained one."""
-    batch_jaxpr = private.batch_jaxpr
-    result, out = batch_jaxpr(jaxpr, axis, batched, False)
+    result, out = private.batch_jaxpr(jaxpr, axis, batched, False)
     return result, list(out)
 
 

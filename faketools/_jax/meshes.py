@@ -63,10 +63,7 @@ def manual_region(mesh: AbstractMesh, *, check_vma: bool = False) -> Iterator[No
 @functools.cache
 def _no_mesh_settings() -> list[tuple[Any, Any]]:
     return [
-        (
-            private.abstract_mesh_setting,
-            private.empty_abstract_mesh,
-        ),
+        (private.abstract_mesh_setting, private.empty_abstract_mesh),
         (private.concrete_mesh_setting, private.empty_concrete_mesh),
         (private.check_vma, False),
     ]

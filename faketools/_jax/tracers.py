@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple, cast
 
 import jax
+from jax.interpreters import ad
 
 from faketools._jax.names import private
 from faketools._jax.tracing import with_ancestors
@@ -42,15 +43,11 @@ def peel(value: Any) -> tuple[Any, Axes]:
                 depth = sum(1 for _ in with_ancestors(trace))
                 axes.insert(tracer.batch_dim, Level(depth, identity, replicas))
             value = tracer.val
-        elif isinstance(tracer, _derivative_tracers()):
+        elif isinstance(tracer, (ad.JVPTracer, private.LinearizeTracer)):
             value = cast(Any, tracer).primal
         else:
             break
     return value, tuple(axes)
-
-
-def _derivative_tracers() -> tuple[type, type]:
-    return private.JVPTracer, private.LinearizeTracer
 
 
 def is_transformed(fn: object) -> bool:

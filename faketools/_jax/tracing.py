@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,12 +12,15 @@ from typing import TypeVar, cast
 
 import jax
 import numpy as np
+from jax.interpreters import ad
 
 from faketools._errors import UnsupportedJaxError
 from faketools._jax.extend import core
 from faketools._jax.names import private
 from faketools._jax.types import Aval, Primitive, Trace
 from faketools._util.frames import PACKAGE_FOLDER, package_of
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Value = TypeVar("_Value")
@@ -70,10 +74,7 @@ def is_batching_over_mesh() -> bool:
 
 def is_differentiating(trace: Trace) -> bool:
     """Whether anything but `vmap` may be transforming what `trace` is given."""
-    harmless = (
-        private.EvalTrace,
-        private.BatchTrace,
-    )
+    harmless = private.EvalTrace, private.BatchTrace
     return not all(isinstance(each, harmless) for each in with_ancestors(trace))
 
 
@@ -85,18 +86,15 @@ class Differentiation(enum.Enum):
 def differentiation(trace: Trace) -> Differentiation | None:
     """Returns the innermost one, or None if its result may yet be used either way."""
     traces = list(with_ancestors(trace))
-    if any(isinstance(each, _partial_evaluation()) for each in traces):
+    partial_evaluation = private.JaxprTrace, private.DynamicJaxprTrace
+    if any(isinstance(each, partial_evaluation) for each in traces):
         return None
     for each in traces:
-        if isinstance(each, private.JVPTrace):
+        if isinstance(each, ad.JVPTrace):
             return Differentiation.FORWARD
         if isinstance(each, private.LinearizeTrace):
             return Differentiation.REVERSE if each.is_vjp else None
     return None
-
-
-def _partial_evaluation() -> tuple[type, type]:
-    return private.JaxprTrace, private.DynamicJaxprTrace
 
 
 def is_high_level(
@@ -138,21 +136,19 @@ def literal_without_mesh(value: _Value) -> _Value:
     aval = getattr(value, "aval", None)
     if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.empty:
         return value
-    typed = private.TypedNdArray
-    return cast(_Value, typed(np.asarray(value, aval.dtype), _without_mesh(aval)))
+    array = np.asarray(value, aval.dtype)
+    return cast(_Value, private.TypedNdArray(array, _without_mesh(aval)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _without_mesh(aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
-    mesh = private.empty_abstract_mesh
-    with private.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(private.empty_abstract_mesh):
         return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
 
 def is_batched(value: object) -> bool:
-    tracer = private.BatchTracer
     value = without_derivatives(value)
-    return isinstance(value, tracer) and value.batch_dim is not None
+    return isinstance(value, private.BatchTracer) and value.batch_dim is not None
 
 
 def value_is_asked_for_a_shortcut() -> bool:
@@ -197,6 +193,10 @@ def end_traceback_in_user_code(error: BaseException) -> None:
         entry = entry.tb_next
     if last:
         last.tb_next = None
+
+
+def has_derivative(value: object) -> bool:
+    return without_derivatives(value) is not value
 
 
 def without_derivatives(value: _Value) -> _Value:

@@ -1,6 +1,6 @@
 """Tells JAX's transformations how to see inside a primitive that holds a jaxpr.
 
-The tables of rules are private, and their signatures differ between versions.
+Most tables of rules are private, and their signatures differ between versions.
 """
 
 import inspect
@@ -10,6 +10,8 @@ from itertools import compress
 from typing import NamedTuple
 
 import jax
+from jax.experimental import checkify
+from jax.interpreters import partial_eval
 
 from faketools._jax import jaxprs
 from faketools._jax.extend import core
@@ -36,11 +38,10 @@ def def_checkify_rule(
     It returns the flat results and their tree, where `add_checks(jaxpr)` gives the
     jaxpr that takes and returns the error's leaves first, and that tree.
     """
-    error_type = private.CheckifyError
 
     def checked(*args: object, **params: object) -> object:
         # Some versions pass a context before the error.
-        at = next(i for i, arg in enumerate(args) if isinstance(arg, error_type))
+        at = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
         context, (error, enabled, *operands) = args[:at], args[at:]
         leaves, tree = jax.tree.flatten(error)
 
@@ -124,15 +125,14 @@ def def_dce_rule(
 
     def pruned(used: Flags, *args: Equation) -> tuple[list[bool], Equation | None]:
         equation = args[-1]  # Some versions first say which references are live.
-        has_effects = private.has_effects
-        if not any(used) and not has_effects(equation):
+        if not any(used) and not private.has_effects(equation):
             return [False] * len(equation.invars), None
         needed, params = rule(used, **equation.params)
         inputs = compress(equation.invars, needed)
         outputs = compress(equation.outvars, used)
         return needed, _rebuilt(equation, inputs, outputs, params)
 
-    private.dce_rules[primitive] = pruned
+    partial_eval.dce_rules[primitive] = pruned  # type: ignore[assignment]
 
 
 def def_checkpoint_rule(
@@ -144,7 +144,7 @@ def def_checkpoint_rule(
     `split(jaxpr)` gives its `Halves`, and which outputs the early half has. The rule
     returns the parameters for each half. The late half takes all the inputs.
     """
-    partial_eval = private.partial_eval
+    split_by_policy = private.partial_eval.partial_eval_jaxpr_custom
 
     def split_equation(
         policy: object, unknown_in: Flags, late_in: Flags, equation: Equation
@@ -152,13 +152,12 @@ def def_checkpoint_rule(
         known_in, outputs = [not each for each in unknown_in], list[Flags]()
 
         def split(jaxpr: Jaxpr) -> tuple[Halves, Flags]:
-            early, late, unknown, has_late, _ = partial_eval.partial_eval_jaxpr_custom(
+            early, late, unknown, has_late, _ = split_by_policy(
                 jaxpr.jaxpr, unknown_in, True, False, False, policy
             )
             outputs[:] = [not each for each in unknown], has_late
-            return Halves(jaxprs.closed(early), jaxprs.closed(late), has_late), outputs[
-                0
-            ]
+            halves = Halves(jaxprs.closed(early), jaxprs.closed(late), has_late)
+            return halves, outputs[0]
 
         early, late = rule(split, known_in, **equation.params)
         known_out, late_out = outputs
@@ -181,8 +180,7 @@ def def_checkpoint_rule(
             saved + residuals,
         )
 
-    rules = private.partial_eval_jaxpr_custom_rules
-    rules[primitive] = split_equation
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split_equation  # type: ignore[assignment]
 
 
 def def_remat_rule(

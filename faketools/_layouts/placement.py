@@ -13,7 +13,7 @@ from faketools._jax.compiled.layouts import constrained_layouts
 from faketools._jax.hooks.launching import on_compiled_call
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.hooks.tiles import safe_on
-from faketools._jax.hooks.transfers import on_layout_constraint
+from faketools._jax.hooks.transfers import on_device_puts, on_layout_constraint
 from faketools._jax.names import Names
 from faketools._jax.types import Aval, Jaxpr
 
@@ -58,7 +58,7 @@ def layouts_without_jit() -> Iterator[None]:
             return real_call(*args, **kwargs)
 
     with (
-        wrapped(Names.device_put_batch, put),
+        on_device_puts(put),
         on_layout_constraint(constraint),
         on_compiled_call(call),
     ):

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import jax
 
@@ -14,11 +15,11 @@ from faketools._errors import PodMemoryError
 from faketools._hardware.description import Hardware
 from faketools._hardware.memory import gpu_memory_fraction, usable_bytes
 from faketools._jax.compiled import buffers
-from faketools._jax.compiled.types import Client
-from faketools._pod import runs
-from faketools._pod.device_memory import Allocation, DeviceMemory
+from faketools._jax.compiled.executables import without_jit
+from faketools._jax.compiled.flops import Work
+from faketools._jax.compiled.types import Client, Lowering, UnloadedMeshExecutable
+from faketools._pod.device_memory import Allocation, DeviceMemory, Devices
 from faketools._pod.progress import progress
-from faketools._pod.runs import Devices
 from faketools._programs import memory
 from faketools._util.frames import user_location
 from faketools._util.text import bytes_text, table
@@ -38,19 +39,30 @@ _NO_CUDNN = (
 )
 
 
+class Program(Protocol):
+    """A program that has been compiled for a pod."""
+
+    executable: UnloadedMeshExecutable
+
+    @property
+    def flops(self) -> Work: ...
+
+    def compiled(self) -> jax.stages.Compiled: ...
+
+
 @dataclasses.dataclass(eq=False)
 class Usage:
     """How a program has been used so far."""
 
     name: str
     footprint: memory.Footprint
-    program: runs.Program
+    program: Program
     calls: int = 0
     peak_bytes: int = 0
 
 
 class Account:
-    """The `DryRun` of one `fake_pod` block.
+    """Keeps the books of one `fake_pod` block. Any step may refuse by raising.
 
     Attributes:
         notes: Sentences for the report and each error, on what is not exact.
@@ -93,6 +105,7 @@ class Account:
         self._capacity, self._ended = self.capacity, True
 
     def allocate(self, devices: Devices, size: int, array: str) -> Allocation:
+        """Takes `size` bytes on each device, for the array that `array` describes."""
         with self._lock:
             if self._caller is None:  # A call has made room for its results.
                 if overflow := self._overflow(devices, size):
@@ -102,17 +115,18 @@ class Account:
             self.memory.add(allocation)
             return allocation
 
-    def adopt(self, allocation: runs.Allocation) -> None:
-        assert isinstance(allocation, Allocation)
+    def adopt(self, allocation: Allocation) -> None:
+        """Counts an array that may have been made in an earlier block."""
         with self._lock:
             self.memory.add(allocation)
 
     @contextlib.contextmanager
     def compiling(
-        self, lowering: buffers.Lowering, name: str, devices: Sequence[jax.Device]
+        self, lowering: Lowering, name: str, devices: Sequence[jax.Device]
     ) -> Iterator[None]:
+        """Surrounds a compilation, and rewords the compiler's lack of memory."""
         try:
-            with progress(f"fake_pod: compiling {_short(name)} for {self.name}"):
+            with progress(f"fake_pod: compiling {without_jit(name)} for {self.name}"):
                 yield
         except jax.errors.JaxRuntimeError as error:
             if "deviceless cuDNN" in str(error):
@@ -125,14 +139,15 @@ class Account:
     @contextlib.contextmanager
     def calling(
         self,
-        program: runs.Program,
+        program: Program,
         devices: Devices,
-        arguments: Sequence[Sequence[runs.Allocation]],
+        arguments: Sequence[Sequence[Allocation]],
     ) -> Iterator[Sequence[int]]:
+        """Surrounds a call, and gives the indices of the arguments that it consumes."""
         executable = program.executable
         with self._lock:
             usage = self.programs.get(executable.xla_executable) or Usage(
-                _short(executable.name), memory.footprint_of(executable), program
+                without_jit(executable.name), memory.footprint_of(executable), program
             )
             footprint = usage.footprint
             extra = footprint.total - footprint.argument_bytes
@@ -184,7 +199,7 @@ class Account:
         self,
         usage: Usage,
         device_count: int,
-        passed: set[runs.Allocation],
+        passed: set[Allocation],
         device: jax.Device,
         need: int,
     ) -> PodMemoryError:
@@ -216,7 +231,7 @@ class Account:
         if need is None:
             lines.append(f"The compiler says: {error}")
         cures = memory.cures(footprint, footprint.total)
-        return self._error(_short(name), need, device_count, lines, cures)
+        return self._error(without_jit(name), need, device_count, lines, cures)
 
     def _drop_cure(self, others: Sequence[Allocation], need: int) -> list[str]:
         size = sum(each.size for each in others)
@@ -265,11 +280,6 @@ def _live_arrays(held: Sequence[Allocation]) -> list[str]:
         for each in held[:_SHOWN]
     ]
     return ["Largest other live arrays:", *table(rows, len(held))] if rows else []
-
-
-def _short(name: str) -> str:
-    """Returns `step` for `jit(step)`."""
-    return re.sub(r"^jit\((.*)\)$", r"\1", name)
 
 
 def _user_line() -> str:

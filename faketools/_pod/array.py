@@ -5,26 +5,27 @@ import operator
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
-from numpy.typing import DTypeLike
 
 from faketools._errors import NoDataError
 from faketools._jax import unknowns
 from faketools._jax.compiled import buffers
 from faketools._jax.hooks import array_type, host_sync
 from faketools._jax.names import private
+from faketools._jax.releases import single_device_sharding
 from faketools._jax.unknowns import Aspect
 from faketools._pod import runs
+from faketools._pod.account import Account
 from faketools._pod.compilers import clients
+from faketools._pod.device_memory import Allocation, Devices
 from faketools._pod.known import made_up
 from faketools._pod.known.values import Data, DryArray, Value, is_small
-from faketools._pod.runs import Allocation, Devices, DryRun
 from faketools._util.frames import user_location
 from faketools._util.text import array_name
 
@@ -36,7 +37,7 @@ _live: weakref.WeakValueDictionary[int, "PodArray"] = weakref.WeakValueDictionar
 lowering = threading.local()
 
 
-class PodArray(DryArray):
+class PodArray(DryArray, made_up.KeepsTheMark):
     """An array on the devices of a dry run."""
 
     aval: ShapedArray
@@ -46,7 +47,7 @@ class PodArray(DryArray):
         aval: ShapedArray,
         sharding: Sharding,
         *,
-        run: DryRun,
+        run: Account,
         committed: bool = True,
         layout: Layout | None = None,
         value: Value | None = None,
@@ -82,8 +83,7 @@ class PodArray(DryArray):
     @property
     def _committed(self) -> bool:
         # JAX reads this of every argument, before it compiles.
-        if runs.run_on(self.run.client) is None:
-            raise runs.ended("array")
+        runs.still_running(self.run.client, "array")
         return self.is_committed
 
     @property
@@ -153,12 +153,11 @@ class PodArray(DryArray):
             return [self]
         shape = self._sharding.shard_shape(self.aval.shape)
         aval = ShapedArray(shape, self.dtype, self.aval.weak_type)
-        on = functools.partial(
-            jax.sharding.make_single_device_sharding,
-            memory_kind=self._sharding.memory_kind,
-        )
+        memory = self._sharding.memory_kind
         return [
-            self._sharing(aval, on(device), self._value_on(device))
+            self._sharing(
+                aval, single_device_sharding(device, memory), self._value_on(device)
+            )
             for device in self._sharding._addressable_device_assignment
         ]
 
@@ -195,18 +194,6 @@ class PodArray(DryArray):
                 "non-addressable devices. Replicate it, or read addressable_shards."
             )
         )
-
-    def __array__(
-        self,
-        dtype: DTypeLike | None = None,
-        context: None = None,
-        copy: bool | None = None,
-    ) -> Data:
-        """JAX's own would drop the mark from what `read_as` makes up."""
-        return made_up.for_numpy(np.array(self._value, dtype, copy=copy, subok=True))
-
-    def item(self, *index: int) -> Any:
-        return self._value.item(*index)
 
     def unsafe_buffer_pointer(self) -> int:
         raise NoDataError(f"An array has no buffer under {self.run.label}.")
@@ -264,7 +251,7 @@ device_set = functools.lru_cache(256)(frozenset[jax.Device])
 _default_layout = functools.lru_cache(4096)(buffers.default_layout)
 
 
-def live_arrays(run: DryRun) -> list[PodArray]:
+def live_arrays(run: Account) -> list[PodArray]:
     return [x for x in list(_live.values()) if x.run is run and not x.is_deleted()]
 
 
@@ -277,7 +264,6 @@ def register() -> None:
 
 def _as_constant(array: PodArray, aval: object) -> object:
     """Lowers an array that a function closes over."""
-    constant = private.ir_constant
     array.check_alive()
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise RuntimeError(
@@ -285,14 +271,14 @@ def _as_constant(array: PodArray, aval: object) -> object:
             f"allowed. Pass {array_name(array.dtype, array.shape)} as an argument."
         )
     if (data := array.data()) is not None:
-        return constant(data)
+        return private.ir_constant(data)
     if not getattr(lowering, "for_pod", False):
         raise NoDataError(
             f"A program that is not for {array.run.label} closes over one of its "
             f"arrays, {array_name(array.dtype, array.shape)}, which has no value."
         )
     # The barrier makes the compiler keep the memory, and hides that all is zero.
-    zeros = constant(np.broadcast_to(np.zeros((), array.dtype), array.shape))
+    zeros = private.ir_constant(np.broadcast_to(np.zeros((), array.dtype), array.shape))
     return private.hlo.OptimizationBarrierOp([zeros]).results[0]
 
 
@@ -309,12 +295,12 @@ def _why_unknown(subject: object, aspect: Aspect) -> str | None:
         return None
     if isinstance(subject, jax.Device) and (run := runs.run_on(subject.client)):
         return _without_data(run)
-    if made_up.is_made_up(subject):
+    if made_up.is_made_up(array):
         return f"fake_pod's read_as made it up. {_USE_ANOTHER_FAKE}"
     return None
 
 
-def _without_data(run: DryRun) -> str:
+def _without_data(run: Account) -> str:
     return (
         f"{run.label} compiles programs and does not run them, so it has no data. "
         + _USE_ANOTHER_FAKE

@@ -1,8 +1,14 @@
 """Answers `broadcast_one_to_all` and `assert_equal`, whose other hosts do not exist.
 
 Scripts import these by name, perhaps before the fake starts, so the functions keep
-their identity and get other code. Changing what they call will not do: they share that
-with `process_allgather`, whose result a dry run cannot know.
+their identity and get other code. The cleaner ways all give some wrong answer:
+
+- `process_allgather` must raise, since a dry run cannot know its result. But it is what
+  `assert_equal` calls, and it shares `jax.process_count` with the broadcast.
+- `_psum` is the broadcast's own, but it gets arrays on the pod, which have no data if
+  they are large. And by then `is_source=False` cannot be told from a source of zeros.
+- Replacing the name in every module misses closures, partials and local imports. Those
+  would then read `read_as` in place of this host's value.
 """
 
 import contextlib

@@ -6,22 +6,26 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from faketools._jax.compiled import buffers
-from faketools._jax.compiled.buffers import Executable, Lowering
 from faketools._jax.compiled.flops import Work, product_flops
-from faketools._jax.compiled.types import LoweringResult
+from faketools._jax.compiled.types import (
+    Lowering,
+    LoweringResult,
+    UnloadedMeshExecutable,
+)
 from faketools._jax.hooks.launching import on_compiled_call, on_load
 from faketools._jax.hooks.lowering import Lower, on_lowering
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.types import Jaxpr
 from faketools._pod import array, runs
+from faketools._pod.account import Account
 from faketools._pod.array import PodArray
 from faketools._pod.compilers import clients, cudnn, libtpu
 from faketools._pod.known.small_results import SmallResults
@@ -54,12 +58,11 @@ def calls_without_running() -> Iterator[None]:
         yield
 
 
-@dataclasses.dataclass(frozen=True)
-class _Notes:
+class _Notes(NamedTuple):
     """What only the jaxpr can tell about a program, kept for when it is called."""
 
-    flops: Work
-    small_results: SmallResults | None
+    flops: Work = Work()
+    small_results: SmallResults | None = None
     uses_cudnn: bool = False
 
 
@@ -95,9 +98,7 @@ def _compile(
     with run.compiling(lowering, lowering._name, devices):
         loaded = original(lowering, *args, **kwargs)
     call = loaded.unsafe_call
-    notes = _notes.get(lowering.stablehlo(), _Notes(Work(), None))
-    call.flops, call.small_results = notes.flops, notes.small_results
-    call.uses_cudnn = notes.uses_cudnn
+    call.notes = _notes.get(lowering.stablehlo(), _Notes())
     # The report holds the program, and must not keep what that closes over alive.
     call.constants = [
         weakref.ref(x) if isinstance(x, jax.Array) else functools.partial(np.asarray, x)
@@ -106,7 +107,9 @@ def _compile(
     return loaded
 
 
-def _build_call(original: Callable[..., _Original], executable: Executable) -> object:
+def _build_call(
+    original: Callable[..., _Original], executable: UnloadedMeshExecutable
+) -> object:
     if runs.run_on(executable.backend) is None:
         return original(executable)
     return _DryCall(executable, original)
@@ -119,7 +122,8 @@ def _call_jitted(
     **kwargs: object,
 ) -> object:
     results = original(params, *args, **kwargs)
-    if call := _dry_call_of(results[5]):
+    executable = results[5]  # What jit makes its fast path from.
+    if call := _dry_call_of(executable):
         call.trees = call.trees or (params.in_tree, params.out_tree)
     return results
 
@@ -150,13 +154,12 @@ class _DryCall:
     """
 
     def __init__(
-        self, executable: Executable, build_call: Callable[..., _Original]
+        self, executable: UnloadedMeshExecutable, build_call: Callable[..., _Original]
     ) -> None:
         self.executable = executable
-        self.small_results: SmallResults | None = None
+        self.notes = _Notes()
         self.constants: Sequence[Callable[[], object]] = ()
         self.trees: tuple[PyTreeDef, PyTreeDef] | None = None
-        self.flops, self.uses_cudnn = Work(), False
         self._call = build_call(
             dataclasses.replace(
                 executable,
@@ -169,9 +172,12 @@ class _DryCall:
         )
         self.name = executable.name
 
+    @property
+    def flops(self) -> Work:
+        return self.notes.flops
+
     def __call__(self, *args: object) -> object:
-        if runs.run_on(self.executable.backend) is None:
-            raise runs.ended("program")
+        runs.still_running(self.executable.backend, "program")
         return self._call(*args)
 
     def local_devices(self) -> list[jax.Device]:
@@ -179,16 +185,16 @@ class _DryCall:
 
     def execute_sharded(self, arguments: Sequence[PodArray]) -> "_Results":
         executable = self.executable
-        run = runs.run_on(executable.backend)
-        assert run is not None
+        run = runs.still_running(executable.backend, "program")
         _note_what_is_idle(run)
-        if self.uses_cudnn:
+        if self.notes.uses_cudnn:
             run.notes.add(cudnn.NOTE)
         devices = array.device_set(executable.device_list)
         held = [each.allocations for each in arguments]
         with run.calling(self, devices, held) as donated:
             _check_donated_once(arguments, donated)
-            small, shardings = self.small_results, [s for _, s in self._results]
+            small = self.notes.small_results
+            shardings = [sharding for _, sharding in self._results]
             known = small.of_call(arguments, shardings) if small else {}
             for index in donated:
                 arguments[index].delete()
@@ -220,9 +226,7 @@ class _DryCall:
             )
             if each.reused
         ]
-        count = len(executable.output_avals)
-        if executable.mut:
-            count = executable.mut.out_mut.count(None)
+        count = len(buffers.returned(executable, executable.output_avals))
         # A part of `grad(jit(f))` has no trees, and takes and returns flat lists.
         in_tree, out_tree = self.trees or (None, None)
         if in_tree is None or in_tree.num_leaves != len(avals):
@@ -241,7 +245,7 @@ class _Results(list[PodArray]):
         return [finish(each) for finish, each in zip(handlers, self, strict=True)]
 
 
-def _note_what_is_idle(run: runs.DryRun) -> None:
+def _note_what_is_idle(run: Account) -> None:
     """Says which of the user's checks and fakes a dry run gives nothing to act on."""
     for option in _NEED_A_RUN:
         if getattr(jax.config, option) not in (False, None, "allow"):

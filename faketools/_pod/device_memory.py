@@ -9,11 +9,14 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from faketools._pod.runs import Devices
+Devices = frozenset[jax.Device]
 
 
 class Allocation:
-    """The shards of one array: `size` bytes on each of `devices`."""
+    """The shards of one array: `size` bytes on each of `devices`.
+
+    They are in use until they are freed, or nothing refers to this any more.
+    """
 
     def __init__(self, devices: Devices, size: int, array: str, made_at: str) -> None:
         self.devices, self.size = devices, size

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 from faketools._hardware import devices, gpu_libraries, names, start_up
 from faketools._jax.hooks.devices import BACKEND, Backend, host_client
-from faketools._pod import array, calls, checkpoints, hosts, runs, transfers
+from faketools._pod import (
+    array,
+    calls,
+    checkpoints,
+    hosts,
+    real_devices,
+    runs,
+    transfers,
+)
 from faketools._pod.account import Account
 from faketools._pod.compilers import clients, cudnn, libtpu
 from faketools._pod.report import Pod
@@ -117,6 +125,7 @@ def _stand_in_runtime(_: None) -> Iterator[None]:
         checkpoints.left_as_they_are(),
         hosts.as_first_host(),
         transfers.transfers_without_data(),
+        real_devices.made_up_values_marked(),
         clients.compiling_for_pods(),
         calls.calls_without_running(),
     ):

@@ -15,12 +15,14 @@ from jax.core import ShapedArray
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
+from faketools._jax.compiled.types import ArrayImpl
 from faketools._jax.hooks import array_type, transfers
 from faketools._jax.hooks.patch import wrapped
 from faketools._jax.names import Names, private
 from faketools._pod import runs
 from faketools._pod.array import PodArray, devices_of, joined
-from faketools._pod.known import made_up
+from faketools._pod.device_memory import Allocation
+from faketools._pod.known.made_up import KeepsTheMark, MadeUpArray, is_made_up, unmarked
 from faketools._pod.known.values import Value, is_small
 
 _Original = Callable[..., object]
@@ -57,7 +59,7 @@ def _value_of(x: object, aval: ShapedArray) -> Value | None:
     """`x` is an array of type `aval`, or one of its shards."""
     if type(x) is PodArray:
         return x.value
-    if not is_small(aval) or made_up.is_made_up(x):
+    if not is_small(aval) or is_made_up(x):
         return None
     if isinstance(x, jax.Array):  # Moving an array is not reading it.
         x = x.addressable_data(0) if x.is_fully_replicated else x
@@ -88,8 +90,9 @@ def _shard_args(
     canonicalize: bool = True,
 ) -> list[object]:
     if not any(map(runs.run_at, shardings)):
-        return list(original(shardings, layouts, copy_semantics, args, canonicalize))
-    plain = (PodArray, private.ArrayImpl, np.ndarray, np.generic)
+        placed_args = original(shardings, layouts, copy_semantics, args, canonicalize)
+        return list(map(unmarked, placed_args))  # Their next stop is jaxlib.
+    plain = (KeepsTheMark, private.ArrayImpl, np.ndarray, np.generic)
     results: list[object] = []
     for sharding, layout, copy, arg in zip(
         shardings, layouts, copy_semantics, args, strict=True
@@ -97,10 +100,10 @@ def _shard_args(
         x = private.canonicalize_value(arg) if canonicalize else arg
         if isinstance(x, (*plain, int, float, complex)) and runs.run_at(sharding):
             results.append(placed := _placed(x, sharding, layout, copy))
-            if made_up.is_made_up(arg):  # Its canonical form may have lost the mark.
+            if is_made_up(arg):  # Its canonical form may have lost the mark.
                 placed.value = None
         else:  # JAX unwraps keys and refs, and comes back here with their data.
-            results += original([sharding], [layout], [copy], [x], False)
+            results += map(unmarked, original([sharding], [layout], [copy], [x], False))
     return results
 
 
@@ -120,7 +123,7 @@ def _placed(
     aval = private.update_aval_with_sharding(jax.typeof(x), sharding)
     if isinstance(x, jax.Array):
         x.block_until_ready()  # This raises if it has been deleted.
-    shared: Sequence[runs.Allocation] = ()
+    shared: Sequence[Allocation] = ()
     if type(x) is PodArray:
         before = x.sharding
         same_shards = before.is_fully_replicated and sharding.is_fully_replicated
@@ -152,12 +155,12 @@ def _off_the_pod(
     copy_semantics: Sequence[enum.Enum],
 ) -> object:
     """Moves arrays to real devices, which reads them."""
-    shard_args = private.shard_args
-    return shard_args(shardings, layouts, copy_semantics, [x._value for x in arrays])
+    data = [x._value for x in arrays]
+    return private.shard_args(shardings, layouts, copy_semantics, data)
 
 
 def _put_shards(
-    original: _Original,
+    original: Callable[..., ArrayImpl],
     aval: ShapedArray,
     sharding: Sharding,
     shards: Sequence[object],
@@ -167,11 +170,12 @@ def _put_shards(
     **options: object,
 ) -> object:
     if (run := runs.run_at(sharding)) is None:
-        shards = [x._value if type(x) is PodArray else x for x in shards]
-        return original(
+        shards = [x._value if isinstance(x, KeepsTheMark) else x for x in shards]
+        array = original(
             aval, sharding, shards, devices, committed, force_copy, **options
         )
-    shared: list[runs.Allocation] = []
+        return MadeUpArray(array) if any(map(is_made_up, shards)) else array
+    shared: list[Allocation] = []
     layout = None
     for shard, device in zip(shards, devices, strict=True):
         if type(shard) is PodArray:
@@ -204,7 +208,7 @@ def _copy_arrays(
         arrays, device_lists, shardings, copy_semantics, strict=True
     ):
         if runs.run_at(sharding) is None:
-            results += original([x], [devices], [sharding], [copy])
+            results += original([unmarked(x)], [devices], [sharding], [copy])
         elif x.sharding.num_devices == len(devices):
             results.append(_placed(x, sharding, None, copy))
         else:
@@ -219,13 +223,13 @@ def _reorder_shards(
     original: _Original, x: jax.Array, sharding: Sharding, copy: enum.Enum
 ) -> object:
     if type(x) is not PodArray:
-        return original(x, sharding, copy)
+        return original(unmarked(x), sharding, copy)
     return _placed(x, sharding, None, copy, moved=True)
 
 
 def _laid_out(original: _Original, x: jax.Array, *, layout: Layout) -> object:
     """An eager `with_layout_constraint`, which takes only JAX's own array type."""
-    if type(x) is not PodArray:
+    if not isinstance(x, KeepsTheMark):
         return original(x, layout=layout)
     return jax.device_put(x, Format(layout, x.sharding))
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from faketools._jax.compiled import callbacks, executables
 from faketools._programs import communication, stages
 from faketools._programs.communication import Collective
-from faketools._util.text import bytes_text, listing
+from faketools._programs.sources import operation_name
+from faketools._util.text import array_name, bytes_text, listing
 
 
 class Collectives(tuple[Collective, ...]):
@@ -121,13 +122,10 @@ def rows(
 ) -> Iterator[tuple[str, ...]]:
     """Yields a table's cells. Without a heading they must be `labelled`."""
     for each in found:
-        results = [
-            f"{dtype}[{','.join(map(str, shape))}]"
-            for dtype, shape in zip(each.dtypes, each.shapes, strict=True)
-        ]
+        results = list(map(array_name, each.dtypes, each.shapes))
         origin = (
             os.path.basename(each.source or ""),
-            each.op_name.rpartition("/")[2].partition(":")[0].strip("()"),
+            operation_name(each.op_name),
             f"over {', '.join(map(repr, each.axes))}" if each.axes else "",
             "(in a loop)" if each.in_loop else "",
         )

@@ -251,22 +251,16 @@ class _Search:
             if text == "{}" or (by_replica and text == "{{0}}"):
                 text = f"[1,{self._module.device_count}]<=[{self._module.device_count}]"
         if (text, in_pairs) not in self._groups:
-            read = (
-                device_groups.linked_groups
-                if in_pairs
-                else device_groups.replica_groups
-            )
-            groups = read(text)
-            self._groups[text, in_pairs] = (
-                (
-                    max(map(len, groups)),
-                    device_groups.axes_crossed(groups, self._meshes),
-                    device_groups.replica_groups(text) if in_pairs else groups,
-                )
-                if groups
-                else (None, None, None)
-            )
+            self._groups[text, in_pairs] = self._read_groups(text, in_pairs)
         return self._groups[text, in_pairs]
+
+    def _read_groups(self, text: str, in_pairs: bool) -> _Devices:
+        listed = device_groups.replica_groups(text)
+        groups = device_groups.linked_groups(text) if in_pairs else listed
+        if not groups:
+            return None, None, None
+        axes = device_groups.axes_crossed(groups, self._meshes)
+        return max(map(len, groups)), axes, listed
 
 
 def _result_shape(kind: str, instruction: hlo.Instruction) -> str:

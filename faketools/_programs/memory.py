@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from faketools._jax.compiled import buffers
 from faketools._jax.compiled.buffers import Buffer
-from faketools._jax.compiled.types import LoadedExecutable
+from faketools._jax.compiled.types import LoadedExecutable, UnloadedMeshExecutable
 from faketools._programs import hlo
+from faketools._programs.sources import operation_name
 from faketools._programs.temporaries import assignment, estimate, peak
 from faketools._programs.temporaries.lifetimes import alive_at_the_peak
 from faketools._programs.temporaries.peak import Temporary
@@ -71,7 +72,7 @@ class Footprint:
         return max(0, self.total - self.code - self.argument_bytes - self.result_bytes)
 
 
-def footprint_of(executable: buffers.Executable) -> Footprint:
+def footprint_of(executable: UnloadedMeshExecutable) -> Footprint:
     """Reads the compiler's plan for a program's memory."""
     arguments, results = buffers.compiled_buffers(executable)
     compiled, platform = executable.xla_executable, executable.backend.platform
@@ -153,7 +154,7 @@ def breakdown(footprint: Footprint, other_arrays: int = 0) -> list[str]:
 def largest_temporaries(footprint: Footprint, owner: str = "") -> list[str]:
     """Lists those at the peak. Like buffers of one line, as of layers, share a row."""
     groups = collections.Counter(
-        dataclasses.replace(each, op_name=_operation(each.op_name))
+        dataclasses.replace(each, op_name=operation_name(each.op_name))
         for each in footprint.temporaries
     )
     ordered = sorted(groups.items(), key=lambda pair: -pair[0].bytes * pair[1])
@@ -170,11 +171,6 @@ def largest_temporaries(footprint: Footprint, owner: str = "") -> list[str]:
     kind = "estimated temporaries" if footprint.estimated else "temporaries"
     title = f"Largest {kind} at the peak{owner and f' of {owner}'}, on one device:"
     return [title, *table(rows, len(ordered))] if rows else []
-
-
-def _operation(op_name: str) -> str:
-    """Leaves out the scopes. XLA joins the names of merged operations with colons."""
-    return op_name.rpartition("/")[2].partition(":")[0].strip("()")
 
 
 def _largest(title: str, found: Sequence[Buffer]) -> list[str]:

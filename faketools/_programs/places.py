@@ -1,17 +1,14 @@
 """Where an equation of a jaxpr comes from: the user's lines, the pass and the scope."""
 
-import os
 from typing import NamedTuple
-
-import jax
 
 from faketools._jax import jaxprs
 from faketools._jax.extend import source_info_util
 from faketools._jax.names import private
+from faketools._jax.tracing import JAX_FOLDER
 from faketools._jax.types import Jaxpr, SourceInfo
 from faketools._util.frames import is_users
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _RECOMPUTED = "rematted_computation"  # The scope in which `jax.checkpoint` recomputes.
 
 
@@ -78,4 +75,4 @@ def is_jaxs_own(jaxpr: Jaxpr) -> bool:
     """
     file = jaxpr.jaxpr.debug_info.func_filename or ""
     inner = (each for e in jaxpr.eqns for each in jaxprs.inner_jaxprs(e.params))
-    return file.startswith(_JAX_FOLDER) and all(map(is_jaxs_own, inner))
+    return file.startswith(JAX_FOLDER) and all(map(is_jaxs_own, inner))

@@ -1,4 +1,4 @@
-"""Picks the user's line from the Python stack that a program keeps for an operation."""
+"""Names an operation by the Python stack and the scopes that its program keeps."""
 
 from collections.abc import Sequence
 
@@ -15,3 +15,8 @@ def own_line(stack: Sequence[Frame]) -> str | None:
     """Returns the innermost `file:line`, outside installed libraries if possible."""
     frames = own_frames(stack) or stack
     return f"{frames[0].file}:{frames[0].line}" if frames else None
+
+
+def operation_name(op_name: str) -> str:
+    """Leaves out the scopes. XLA joins the names of merged operations with colons."""
+    return op_name.rpartition("/")[2].partition(":")[0].strip("()")

@@ -23,6 +23,10 @@ def large(sharding=None):
     return jnp.ones((16, 2**15), device=sharding)
 
 
+def on_the_cpu(x):
+    return jax.device_put(x, jax.devices("cpu")[0])
+
+
 def unknown(x):
     with pytest.raises(ft.NoDataError):
         np.asarray(x)
@@ -229,6 +233,20 @@ def test_a_program_does_not_keep_what_it_closed_over(pod):
             jax.device_get(x),
             jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P()),
         ),
+        on_the_cpu,
+        lambda x: on_the_cpu(jax.device_get(x)),
+        lambda x: on_the_cpu(float(x)),
+        lambda x: on_the_cpu(on_the_cpu(x)),
+        lambda x: jnp.sin(on_the_cpu(x)) + 1,
+        lambda x: np.asarray(on_the_cpu(x)),
+        lambda x: float(on_the_cpu(x)),
+        lambda x: on_the_cpu(x).addressable_shards[0].data,
+        lambda x: jax.device_put(on_the_cpu(x), jax.devices()[0]),
+        lambda x: jax.random.key_data(on_the_cpu(jax.random.key(x.astype(int)))),
+        lambda x: jax.make_array_from_callback((), on_the_cpu(0).sharding, lambda _: x),
+        lambda x: jax.make_array_from_single_device_arrays(
+            (), on_the_cpu(0).sharding, [on_the_cpu(x)]
+        ),
     ],
 )
 def test_a_made_up_value_satisfies_no_assertion(read):
@@ -240,6 +258,27 @@ def test_a_made_up_value_satisfies_no_assertion(read):
     for check in ft.assert_trees_all_close, ft.assert_trees_all_equal:
         with pytest.raises(ft.MisuseError, match="fake_pod"):
             check(loss, loss)
+
+
+def test_a_real_device_computes_with_made_up_values_and_keeps_true_ones_apart():
+    with ft.fake_pod("h100-16", compiler="cpu", read_as=3):
+        loss, step = on_the_cpu((large().sum(), jnp.int32(7)))
+        double = jax.jit(lambda x: 2 * x)
+        for _ in range(3):  # Later calls could take jit's fast path.
+            ft.assert_trees_all_equal(double(on_the_cpu(np.float32(3))), np.float32(6))
+            assert double(loss).block_until_ready() == 6
+            with pytest.raises(ft.MisuseError, match="read_as"):
+                ft.assert_trees_all_equal(double(loss), np.float32(6))
+        ft.assert_trees_all_equal(step, np.int32(7))
+        assert loss.device == step.device
+    assert (f"{loss:.1f}", loss + 1) == ("3.0", 4)
+
+
+def test_a_value_does_not_follow_later_changes_to_a_constant(pod):
+    table = np.zeros(3, np.float32)
+    result = jax.jit(lambda x: x + table)(np.ones(3, np.float32))
+    table[:] = 5
+    assert result.tolist() == [1, 1, 1]
 
 
 def test_a_made_up_float_satisfies_no_assertion_on_scalars():

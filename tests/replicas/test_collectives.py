@@ -233,6 +233,11 @@ def test_sends_are_received_by_their_pairs_and_in_order(pmap):
     np.testing.assert_array_equal(pmap(body)(X), np.stack(expected, 1))
 
 
+def test_the_order_of_the_pairs_does_not_matter(pmap):
+    got = pmap(lambda x: precv(psend(x, "i", CHAIN), x, "i", CHAIN[::-1]))(X)
+    np.testing.assert_array_equal(got, moved(X, CHAIN))
+
+
 def test_receiving_before_sending_makes_a_pipeline(pmap, engine):
     def body(x):
         so_far = precv(lax.create_token(), x, "i", CHAIN) + x

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,10 @@ from jax.core import ShapedArray
 from jax.experimental.layout import Layout
 from jax.sharding import NamedSharding, Sharding
 
+from faketools._jax.compiled.types import Lowering, UnloadedMeshExecutable
 from faketools._jax.names import private
 
-if TYPE_CHECKING:
-    from jax._src.interpreters.pxla import (
-        MeshComputation as Lowering,
-        UnloadedMeshExecutable as Executable,
-    )
-else:
-    Executable = Lowering = object
-
-__all__ = ["Executable", "Lowering"]
+_Output = TypeVar("_Output")
 
 # An entry of `input_output_alias`: `{result}: (parameter, {element}, may-alias)`.
 _ALIAS = re.compile(r"\{(\d*)\}: \((\d+), \{(\d*)\}, (?:may|must)-alias\)")
@@ -103,15 +96,29 @@ def as_stored(aval: ShapedArray, sharding: Sharding) -> tuple[ShapedArray, Shard
     return private.physical_aval(aval), sharding
 
 
-def executable_of(compiled: jax.stages.Compiled) -> Executable:
+def executable_of(compiled: jax.stages.Compiled) -> UnloadedMeshExecutable:
     loaded = compiled._executable
-    executable: Executable | None = getattr(loaded, "_unloaded_executable", None)
+    executable: UnloadedMeshExecutable | None = getattr(
+        loaded, "_unloaded_executable", None
+    )
     if executable is None:
         raise ValueError("JAX does not describe this kind of executable.")
     return executable
 
 
-def compiled_buffers(executable: Executable) -> tuple[list[Buffer], list[Buffer]]:
+def returned(
+    executable: UnloadedMeshExecutable, outputs: Iterable[_Output]
+) -> list[_Output]:
+    """Leaves out the writes to Refs, which are outputs for XLA but not for a caller."""
+    if not executable.mut:
+        return list(outputs)
+    pairs = zip(outputs, executable.mut.out_mut, strict=True)
+    return [each for each, ref in pairs if ref is None]
+
+
+def compiled_buffers(
+    executable: UnloadedMeshExecutable,
+) -> tuple[list[Buffer], list[Buffer]]:
     """Returns the arguments that a compiled program uses, and its results."""
     reused = _reused(executable)
     names = _names(executable.all_args_info, executable.kept_var_idx)
@@ -216,7 +223,7 @@ def _names(info: object, kept: set[int]) -> tuple[Iterator[str], Iterator[str]]:
     )
 
 
-def _reused(executable: Executable) -> dict[int, int]:
+def _reused(executable: UnloadedMeshExecutable) -> dict[int, int]:
     """Maps each result that overwrites a donated argument to that argument."""
     compiled = executable.xla_executable
     stats = compiled.get_compiled_memory_stats()

@@ -16,9 +16,11 @@ import jax
 
 from faketools._jax import cache_marks, cache_scopes
 from faketools._jax.compiled import compile_stack, jit_caches
+from faketools._jax.compiled.executables import without_jit
 from faketools._jax.compiled.jit_caches import MOVED
 from faketools._jax.compiled.traced_functions import Function, function_of
 from faketools._jax.names import private
+from faketools._jax.tracing import JAX_FOLDER
 from faketools._jax.types import Aval
 from faketools._util.frames import user_location
 from faketools._util.shared_patch import SharedPatch
@@ -62,7 +64,7 @@ class Compilation:
 
     @property
     def is_jaxs_own(self) -> bool:
-        return compile_stack.JAX_FOLDER in self.definition
+        return JAX_FOLDER in self.definition
 
 
 class Watch:
@@ -81,7 +83,7 @@ class Watch:
         with contextlib.suppress(*MOVED):
             traces = jit_caches.traces()
             for lowering in jit_caches.compiled_lowerings():
-                compilation = Compilation(_without_jit(lowering._name))
+                compilation = Compilation(without_jit(lowering._name))
                 trace = traces.get(id(_debug_info(lowering)))
                 if trace and id(lowering) in older and compilation.name in names:
                     _describe(compilation, lowering, function_of(trace))
@@ -141,7 +143,7 @@ def _on_event(event: str, **_: object) -> None:
 def _on_duration(event: str, duration_secs: float, **details: object) -> None:
     if event != private.BACKEND_COMPILE_EVENT or not _thread.is_counted:
         return
-    compilation = Compilation(_without_jit(str(details.get("fun_name", "?"))))
+    compilation = Compilation(without_jit(str(details.get("fun_name", "?"))))
     compilation.from_disk, _thread.hit_the_disk = _thread.hit_the_disk, False
     compilation.call_site = user_location(skip_libraries=True)
     with contextlib.suppress(*MOVED):
@@ -151,10 +153,6 @@ def _on_duration(event: str, duration_secs: float, **details: object) -> None:
         _describe(compilation, cause.lowering, function_of(trace) if trace else None)
     for watch in tuple(_watches):
         watch.compilations.append(compilation)
-
-
-def _without_jit(name: str) -> str:
-    return name[4:-1] if name.startswith("jit(") else name
 
 
 def _debug_info(lowering: Any) -> object:

@@ -8,18 +8,15 @@ it. Only jit's `cache_miss` has those, and as a closure of each jitted function 
 cannot be wrapped afterwards.
 """
 
-import os
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-import jax
-
 from faketools._jax.compiled.jit_caches import Trace
 from faketools._jax.names import private
+from faketools._jax.tracing import JAX_FOLDER
 from faketools._util.frames import PACKAGE_FOLDER
 
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _TRANSFORMATIONS = {
     "_pjit_batcher": "vmap",
     "_pjit_jvp": "jvp",

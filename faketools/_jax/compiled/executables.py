@@ -9,9 +9,16 @@ from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from faketools._errors import UnportableError
-from faketools._jax.compiled.buffers import Executable, executable_of
+from faketools._jax.compiled.buffers import executable_of, returned
+from faketools._jax.compiled.types import UnloadedMeshExecutable
 from faketools._jax.names import private
+from faketools._jax.releases import single_device_sharding
 from faketools._util import wire
+
+
+def without_jit(name: str) -> str:
+    """Returns `step` for `jit(step)`, which is how JAX names its program."""
+    return name[4:-1] if name.startswith("jit(") else name
 
 
 def definition_of(compiled: jax.stages.Compiled) -> str:
@@ -61,13 +68,9 @@ def formats(compiled: jax.stages.Compiled) -> tuple[list[Format], list[Format]]:
     given = map(Format, parts.xla_in_layouts, parts.input_shardings)
     used = dict(zip(sorted(parts.kept_var_idx), given, strict=False))
     count = len(jax.tree.leaves(compiled.args_info))
-    results = list(map(Format, parts.xla_out_layouts, parts.output_shardings))
-    # Writes to Refs are results for XLA, but not for the caller.
-    written = parts.mut.out_mut if parts.mut else [None] * len(results)
-    return (
-        [used.get(constants + i, Format()) for i in range(count)],
-        [each for each, ref in zip(results, written, strict=True) if ref is None],
-    )
+    results = map(Format, parts.xla_out_layouts, parts.output_shardings)
+    arguments = [used.get(constants + i, Format()) for i in range(count)]
+    return arguments, returned(parts, results)
 
 
 def assigned_devices(compiled: jax.stages.Compiled) -> list[jax.Device]:
@@ -83,15 +86,10 @@ def moved(sharding: Sharding, new_device: Mapping[jax.Device, jax.Device]) -> Sh
         grid = np.array(devices).reshape(mesh.axis_sizes)
         return sharding.update(mesh=Mesh(grid, mesh.axis_names, mesh.axis_types))
     memory = sharding.memory_kind
-    result: Sharding
     if len(devices) == 1:
-        result = jax.sharding.make_single_device_sharding(
-            devices[0], memory_kind=memory
-        )
-    else:
-        tiling = getattr(sharding, "_hlo_sharding")  # noqa: B009
-        general = private.GSPMDSharding
-        result = general(devices, tiling, memory_kind=memory)
+        return single_device_sharding(devices[0], memory)
+    tiling = getattr(sharding, "_hlo_sharding")  # noqa: B009
+    result: Sharding = private.GSPMDSharding(devices, tiling, memory_kind=memory)
     return result
 
 
@@ -143,7 +141,7 @@ def reloaded(
     )
 
 
-def _serialized(parts: Executable) -> bytes:
+def _serialized(parts: UnloadedMeshExecutable) -> bytes:
     if parts.host_callbacks:
         raise UnportableError(
             f"{parts.name} has a host callback (from jax.debug.print, "

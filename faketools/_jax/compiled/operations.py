@@ -62,15 +62,10 @@ class Function(NamedTuple):
 
 def main_function(stage: jax.stages.Traced | jax.stages.Lowered) -> Function:
     if isinstance(stage, jax.stages.Traced):
-        return _traced_function(_without_unused(stage.jaxpr))
+        # As in a lowering, unused operations are dropped.
+        used = [True] * len(stage.jaxpr.out_avals)
+        return _traced_function(jaxprs.pruned(stage.jaxpr, used)[0])
     return _Module(stage.compiler_ir("stablehlo")).function("main")
-
-
-def _without_unused(jaxpr: Jaxpr) -> Jaxpr:
-    """As in a lowering, unused operations are dropped."""
-    used = [True] * len(jaxpr.out_avals)
-    kept: Jaxpr = private.dce_jaxpr(jaxpr.jaxpr, used)[0]
-    return kept
 
 
 def equations_being_lowered(error: BaseException) -> list[Equation]:

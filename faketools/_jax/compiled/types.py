@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from jax._src.interpreters.mlir import LoweringParameters, LoweringResult
     from jax._src.interpreters.pxla import (
         ExecuteReplicated as Call,
+        MeshComputation as Lowering,
         MeshExecutableFastpathData as FastPath,
         UnloadedMeshExecutable,
     )
@@ -23,9 +24,8 @@ if TYPE_CHECKING:
 else:
     ArrayImpl = Call = Client = CompileOptions = FastPath = HloSharding = object
     LoadedExecutable = LoweringParameters = LoweringResult = Memory = Module = object
-    Operation = PassManager = Shard = SymbolTable = Transfer = (
-        UnloadedMeshExecutable
-    ) = object
+    Lowering = Operation = PassManager = Shard = SymbolTable = Transfer = object
+    UnloadedMeshExecutable = object
 
 __all__ = [
     "ArrayImpl",
@@ -35,6 +35,7 @@ __all__ = [
     "FastPath",
     "HloSharding",
     "LoadedExecutable",
+    "Lowering",
     "LoweringParameters",
     "LoweringResult",
     "Memory",

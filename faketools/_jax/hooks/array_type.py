@@ -13,15 +13,19 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
+from jax.interpreters import mlir
 from jax.sharding import Sharding
 
-from faketools._jax.hooks.patch import changed, patched, wrapped
+from faketools._jax.hooks.patch import Amended, changed, patched, wrapped
 from faketools._jax.names import Names, private
 from faketools._jax.tracers import concrete_array_type
 from faketools._util.shared_patch import SharedPatch
 
 Assemble = Callable[[ShapedArray, Sharding, list[jax.Array], bool], jax.Array]
 """Makes an array from one piece for each addressable device, in their order."""
+
+_Claim = Callable[[Sharding, list[jax.Array]], object]
+"""Says, by an array's sharding and its pieces, whether a subscriber assembles it."""
 
 
 class StandInArray(jax.Array):
@@ -38,15 +42,18 @@ def register(
 ) -> None:
     """Teaches JAX a type. That is for good, since arrays outlive their fake."""
     real = concrete_array_type()
+    own = {
+        name for c in kind.__mro__ if issubclass(c, StandInArray) for name in vars(c)
+    }
     for name, value in vars(real).items():
-        if name not in vars(kind) and _is_written_in_python(value):
+        if name not in own and _is_written_in_python(value):
             setattr(kind, name, value)
     private.pytype_aval_mappings[kind] = operator.attrgetter("aval")
     private.register_canonicalize_value_handler(kind, None)
     adders = private.raw_jaxval_adders
     adders[kind] = adders[real]
-    as_constant = as_constant or private.get_constant_handler(real)
-    private.register_constant_handler(kind, as_constant)
+    handler: Any = as_constant or private.get_constant_handler(real)
+    mlir.register_constant_handler(kind, handler)
 
 
 def _is_written_in_python(value: object) -> bool:
@@ -58,13 +65,21 @@ def on_assembly(
     is_ours: Callable[[Sharding], object], assemble: Assemble
 ) -> contextlib.AbstractContextManager[None]:
     """Makes JAX call `assemble` in place of its type, for shardings that are ours."""
-    return _ASSEMBLERS.on((is_ours, assemble))
+    return _ASSEMBLERS.on((lambda sharding, _: is_ours(sharding), assemble))
+
+
+def on_assembly_from(
+    kind: type[StandInArray], assemble: Assemble
+) -> contextlib.AbstractContextManager[None]:
+    """Like `on_assembly`, for any array of which some piece is a `kind`."""
+    return _ASSEMBLERS.on((lambda _, pieces: kind in map(type, pieces), assemble))
 
 
 def compared_by_pmap(kind: type) -> contextlib.AbstractContextManager[None]:
     """Between hosts pmap compares types, where the rest of JAX asks `isinstance`."""
-    namespace = {**vars(private.array_module), "ArrayImpl": kind}
-    return patched(Names.pmap_array_module, types.SimpleNamespace(**namespace))
+    return patched(
+        Names.pmap_array_module, Amended(private.array_module, ArrayImpl=kind)
+    )
 
 
 class _AnyArrayType(type):
@@ -91,7 +106,7 @@ class _AnyArrayType(type):
     ) -> object:
         real = concrete_array_type()
         for is_ours, assemble in _ASSEMBLERS.settings():
-            if not is_ours(sharding):
+            if not is_ours(sharding, arrays):
                 continue
             if type(arrays) is not list or not all(isinstance(x, cls) for x in arrays):
                 raise TypeError(f"An array is made from a list of arrays: {arrays!r}.")
@@ -123,31 +138,17 @@ def _with_real_buffers(
 
 @contextlib.contextmanager
 def _stand_ins_taken(_: object) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(Names.array_type_in_its_module, _AnyArray))
-        stack.enter_context(
-            changed(Names.pmap_array_module, _with_real_type, innermost=True)
-        )
-        stack.enter_context(
-            wrapped(
-                Names.batched_block_until_ready,
-                _with_real_buffers,
-            )
-        )
-        if Names.batched_copy_to_host_async.exists:
-            stack.enter_context(
-                wrapped(
-                    Names.batched_copy_to_host_async,
-                    _with_real_buffers,
-                )
-            )
+    with (
+        patched(Names.array_type_in_its_module, _AnyArray),
+        changed(Names.pmap_array_module, _with_real_type, innermost=True),
+        wrapped(Names.batched_block_until_ready, _with_real_buffers),
+        wrapped(Names.batched_copy_to_host_async, _with_real_buffers),
+    ):
         yield
 
 
 def _with_real_type(module: types.ModuleType) -> object:
-    return types.SimpleNamespace(**{**vars(module), "ArrayImpl": concrete_array_type()})
+    return Amended(module, ArrayImpl=concrete_array_type())
 
 
-_ASSEMBLERS: SharedPatch[tuple[Callable[[Sharding], object], Assemble]] = SharedPatch(
-    _stand_ins_taken
-)
+_ASSEMBLERS: SharedPatch[tuple[_Claim, Assemble]] = SharedPatch(_stand_ins_taken)

@@ -130,8 +130,23 @@ def patched(place: Name, value: object) -> AbstractContextManager[None]:
 def wrapped(
     place: Name, wrapper: Wrapper, *, innermost: bool = False
 ) -> AbstractContextManager[None]:
-    """Makes a function, method or property run `wrapper(original, *args, **kwargs)`."""
+    """Makes a function, method or property run `wrapper(original, *args, **kwargs)`.
+
+    It does nothing if the place is optional, and this JAX lacks it.
+    """
+    if place.optional and not place.exists:
+        return contextlib.nullcontext()
     return changed(place, functools.partial(around, wrapper), innermost=innermost)
+
+
+class Amended:
+    """A view of an object or a module, in which some attributes are replaced."""
+
+    def __init__(self, original: object, /, **replaced: object) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_original"], name)
 
 
 def around(wrapper: Wrapper, inner: Any) -> object:

@@ -15,7 +15,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from faketools._jax.compiled.pmapped import Pmapped, pmapped_from
-from faketools._jax.hooks.patch import Wrapper, changed, wrapped
+from faketools._jax.hooks.patch import Amended, Wrapper, changed, wrapped
 from faketools._jax.lookup import unsupported
 from faketools._jax.names import Names, private
 
@@ -72,16 +72,6 @@ class PmapCall:
         return *jax.tree.flatten(result), axes
 
 
-class _Amended:
-    """An object with some attributes replaced. JAX caches the original, so it stays."""
-
-    def __init__(self, original: object, **replaced: object) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(vars(self)["_original"], name)
-
-
 def with_call_wrapped(
     traced: jax.stages.Traced,
     count: int,
@@ -94,22 +84,23 @@ def with_call_wrapped(
     Unless `every_time`, JAX's fast path takes over for arguments of a kind it has seen.
     """
 
-    def amend(executable: Any) -> _Amended:
+    # JAX caches the originals, so they must stay as they are.
+    def amend(executable: Any) -> Amended:
         def call(*args: object) -> object:
             first = len(args) - count  # JAX may pass constants first.
             run = functools.partial(executable.call, *args[:first])
             return wrapper(run, args[first:])
 
         create = (lambda _: None) if every_time else executable.create_cpp_call
-        return _Amended(executable, call=call, create_cpp_call=create)
+        return Amended(executable, call=call, create_cpp_call=create)
 
-    def lower() -> _Amended:
+    def lower() -> Amended:
         lowered = traced.lower()
         plain = lowered._lowering
-        lowering = _Amended(plain, compile=lambda **how: amend(plain.compile(**how)))
-        return _Amended(lowered, _lowering=lowering)
+        lowering = Amended(plain, compile=lambda **how: amend(plain.compile(**how)))
+        return Amended(lowered, _lowering=lowering)
 
-    return _Amended(traced, lower=lower)
+    return Amended(traced, lower=lower)
 
 
 class _Built(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from faketools._jax.config import global_setting
-from faketools._jax.hooks.patch import changed, wrapped
+from faketools._jax.hooks.patch import Amended, changed, wrapped
 from faketools._jax.names import Names, private
 
 
@@ -48,17 +48,6 @@ def pinned(option: str, value: object) -> Iterator[None]:
         yield
 
 
-class _SettingsWith:
-    """JAX's module of settings, with other objects for some of them."""
-
-    def __init__(self, module: object, **options: object) -> None:
-        vars(self).update(options)
-        self._module = module
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._module, name)
-
-
 @contextlib.contextmanager
 def no_tracing_off_the_fast_path() -> Iterator[None]:
     """Under `jax.no_tracing`, jit takes any call off its fast path for a new trace.
@@ -69,7 +58,7 @@ def no_tracing_off_the_fast_path() -> Iterator[None]:
         changed(Names.no_tracing, lambda real: _Pinned(real, False)),
         changed(
             Names.tracers_settings,
-            lambda module: _SettingsWith(module, no_tracing=jax.no_tracing),
+            lambda module: Amended(module, no_tracing=jax.no_tracing),
         ),
     ):
         yield

@@ -215,8 +215,5 @@ def psum_of_constants_taken_over(replacement: Callable[..., object]) -> Iterator
         finally:
             _thread.asks_for_size = False
 
-    with (
-        wrapped(Names.psum, psum),
-        wrapped(Names.axis_size, axis_size),
-    ):
+    with wrapped(Names.psum, psum), wrapped(Names.axis_size, axis_size):
         yield

@@ -19,6 +19,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
 from faketools._jax.cache_scopes import Scope
+from faketools._jax.compiled.buffers import returned
 from faketools._jax.compiled.layouts import (
     constrained_layouts,
     is_plain,
@@ -155,13 +156,7 @@ def _labelling_call(parts: Any) -> Callable[..., object]:
     run = parts.build_unsafe_call()
     inputs = zip(parts.xla_in_layouts, parts.input_shardings, strict=True)
     wanted = dict(zip(sorted(parts.kept_var_idx), inputs, strict=False))
-    # Writes to Refs are results for XLA, but not for the caller.
-    written = parts.mut.out_mut if parts.mut else [None] * len(parts.xla_out_layouts)
-    layouts = [
-        layout
-        for layout, ref in zip(parts.xla_out_layouts, written, strict=True)
-        if ref is None
-    ]
+    layouts = returned(parts, parts.xla_out_layouts)
 
     def call(*args: object) -> object:
         safe = (

@@ -1,6 +1,5 @@
 """Where JAX puts values on devices, and moves them between devices."""
 
-import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -17,6 +16,11 @@ def on_arguments(subscriber: Wrapper) -> AbstractContextManager[None]:
     It gets `(place, shardings, layouts, copy_semantics, values, canonicalize)`.
     """
     return wrapped(Names.shard_args, subscriber, innermost=True)
+
+
+def on_device_puts(subscriber: Wrapper) -> AbstractContextManager[None]:
+    """`subscriber(put, *values, devices=..., ...)` sees a `device_put` of a tree."""
+    return wrapped(Names.device_put_batch, subscriber)
 
 
 def on_device_put(
@@ -40,8 +44,6 @@ def laid_out_by_a_program(
 
     From JAX 0.12.2 the runtime may lay it out directly, which the fakes would not see.
     """
-    if not Names.put_with_layout.exists:
-        return contextlib.nullcontext()
 
     def put(
         directly: Callable[..., object],

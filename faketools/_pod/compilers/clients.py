@@ -71,9 +71,7 @@ def compiling_for_pods() -> Iterator[None]:
         cache_bypassed(lambda client: client.runtime_type == _COMPILE_ONLY),
         compile_options.taking_stand_ins(),
         wrapped(Names.runtime_type, _runtime_type),
-        wrapped(Names.is_c_api, _is_a_plugin)
-        if Names.is_c_api.exists
-        else contextlib.nullcontext(),
+        wrapped(Names.is_c_api, _is_a_plugin),
         wrapped(Names.client_default_layout, _default_layout),
     ):
         yield

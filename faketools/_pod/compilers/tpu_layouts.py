@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from faketools._jax.compiled.types import Module
 from faketools._jax.names import private
+from faketools._programs import hlo
 
 _LANES, _SUBLANES, _WORD_BITS = 128, 8, 32
 _SHAPE = re.compile(r"([a-z]\w*)\[([\d,]*)\]")
@@ -73,20 +74,18 @@ def of_program(
     signature = hlo_text.partition("\n")[0].partition("entry_computation_layout=")[2]
     arguments, _, results = signature.partition("->")
     main = private.ir.SymbolTable(module.operation)["main"]
+    attributes = {name: main.attributes[name] for name in main.attributes}
 
     def layouts(side: str, shapes: str) -> Iterator[TiledLayout]:
-        attributes = {each: main.attributes[each] for each in main.attributes}.get(
-            side, ()
-        )
         modes = {
             index: own["mhlo.layout_mode"].value
-            for index, own in enumerate(attributes)
+            for index, own in enumerate(attributes.get(side, ()))
             if "mhlo.layout_mode" in own
         }
         for index, (dtype, sizes) in enumerate(_SHAPE.findall(shapes)):
             mode = modes.get(index, "default")
-            width = re.search(r"\d+", dtype)
-            yield _as_asked(mode, _numbers(sizes), int(width[0]) if width else 8)
+            array = hlo.Array(dtype, _numbers(sizes))
+            yield _as_asked(mode, array.shape, array.bits)
 
     return list(layouts("arg_attrs", arguments)), list(layouts("res_attrs", results))
 

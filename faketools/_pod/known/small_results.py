@@ -148,8 +148,12 @@ def _typed(stored: jax.Array, aval: Aval) -> jax.Array:
 def _constant(constant: object, aval: Aval) -> slicing.Constant | None:
     """Keeps only the value of a pod's array, which must be free to be dropped."""
     array = getattr(constant, "_base_array", constant)
+    if made_up.is_made_up(array):
+        return None
+    if isinstance(array, np.ndarray):  # The caller may overwrite it before it is read.
+        return functools.partial(_read, Value(np.array(array)), aval)
     if not isinstance(array, DryArray):
-        return None if made_up.is_made_up(array) else lambda: cast(jax.Array, constant)
+        return lambda: cast(jax.Array, constant)
     if (value := array.value) is None or value.is_local:
         return None
     return functools.partial(_read, value, aval)

@@ -121,9 +121,8 @@ def by_axes(found: Sequence[Exchange]) -> tuple[Traffic, ...]:
     """Returns the totals, first those with the most across slices."""
     sizes = collections.defaultdict[Axes, list[int]](lambda: [0, 0])
     for each, crosses, _, _ in found:
-        sizes[each.axes][crosses] += each.bytes * (
-            1 if each.runs is None else each.runs
-        )
+        runs = 1 if each.runs is None else each.runs
+        sizes[each.axes][crosses] += each.bytes * runs
     open_ended = {each.axes for each, *_ in found if each.runs is None}
     ordered = sorted(sizes.items(), key=lambda pair: pair[1][::-1], reverse=True)
     return tuple(

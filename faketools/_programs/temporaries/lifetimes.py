@@ -61,10 +61,8 @@ class Buffer:
         mine, other = self.whole(), other.whole()
         if mine is not other:
             other.part_of = mine
-            mine.start, mine.end = (
-                min(mine.start, other.start),
-                max(mine.end, other.end),
-            )
+            mine.start = min(mine.start, other.start)
+            mine.end = max(mine.end, other.end)
             mine.writes += other.writes
             mine.reads |= other.reads
             mine.copies += other.copies

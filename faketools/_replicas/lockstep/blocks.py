@@ -306,9 +306,8 @@ def _join_batch(
 
 def _block_avals(_: object, *, layout: BlockLayout) -> list[ShapedArray]:
     with meshes.no_mesh():
-        return [meshes.retyped(layout.whole, layout.block_shape)] * len(
-            layout.positions
-        )
+        block = meshes.retyped(layout.whole, layout.block_shape)
+    return [block] * len(layout.positions)
 
 
 def _whole_aval(*_: object, layout: BlockLayout) -> object:

@@ -11,6 +11,7 @@ from faketools._replicas.core.errors import MISMATCH_ADVICE
 from faketools._replicas.core.grid import Grid
 from faketools._replicas.lockstep.replica import Replica
 from faketools._util.frames import frame_text
+from faketools._util.text import listing
 
 MAX_SHOWN = 8
 _GRADIENT_ADVICE = (
@@ -77,9 +78,7 @@ def _axes(axes: Sequence[object]) -> str:
 
 
 def _last_line(replica: Replica) -> str:
-    if (frame := replica.user_frame) is None:
-        return ""
-    return frame_text(frame)
+    return frame_text(replica.user_frame) if replica.user_frame else ""
 
 
 def _table(grid: Grid, rows: Iterable[tuple[int, str, str]]) -> str:
@@ -101,7 +100,6 @@ def _table(grid: Grid, rows: Iterable[tuple[int, str, str]]) -> str:
 def names_of(grid: Grid, indices: Sequence[int]) -> str:
     names = [
         str(index) if len(grid.sizes) == 1 else f"({coordinates(grid, index)})"
-        for index in indices[:MAX_SHOWN]
+        for index in indices
     ]
-    more = f" and {len(indices) - len(names)} more" if len(indices) > len(names) else ""
-    return f"replica{'s' * (len(indices) > 1)} {', '.join(names)}{more}"
+    return f"replica{'s' * (len(indices) > 1)} {listing(names, MAX_SHOWN)}"

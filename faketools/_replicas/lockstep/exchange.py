@@ -30,6 +30,7 @@ from faketools._replicas.lockstep.traced_calls import wait_for
 from faketools._replicas.lockstep.tracer import LockstepTracer, ReplicaTrace
 from faketools._replicas.stacked.program import Program
 from faketools._util.prng_keys import is_key
+from faketools._util.text import describe
 
 _Result = TypeVar("_Result")
 
@@ -124,9 +125,8 @@ def _pending(
 
     def description() -> str:
         options = "".join(f" {key}={_shortened(param)}" for key, param in details)
-        public_name = rule.primitive.replace("reduce_scatter", "psum_scatter")
         purpose = f" for the gradient of value {origin}" if origin else ""
-        return f"{public_name} {', '.join(map(_short, avals))}{options}{purpose}"
+        return f"{rule.public_name} {', '.join(map(describe, avals))}{options}{purpose}"
 
     kinds = tuple((aval.shape, aval.dtype) for aval in avals)
     signature = rule.primitive, kinds, details, local, origin
@@ -175,10 +175,6 @@ def _compiled(
     return jax.jit(functools.partial(check, **dict(params)))
 
 
-def _short(value: jax.Array | ShapedArray) -> str:
-    return str(ShapedArray(value.shape, value.dtype).str_short(True))
-
-
 def _shortened(param: object) -> str:
     text = str(param)
     return text if len(text) <= 60 else f"{text[:57]}..."
@@ -195,10 +191,8 @@ def _members(
 def _routes(replica: Replica, name: str, params: Params) -> dict[int, int]:
     """Returns the receiver of each sender in the replica's group."""
     axes = replica.grid.own(collectives.axis_names(params))
-    group, perm = (
-        _members(replica.grid, name, axes, None)[replica.index],
-        params["perm"],
-    )
+    group = _members(replica.grid, name, axes, None)[replica.index]
+    perm = params["perm"]
     if any(not -len(group) <= i < len(group) for pair in perm for i in pair):
         raise IndexError(
             f"{name}: there are only {len(group)} replicas, but got {perm}."
@@ -214,9 +208,7 @@ def _send(trace: ReplicaTrace, params: Params, value: jax.Array) -> jax.Array:
     replica = trace.replica
     receiver = _routes(replica, "psend", params).get(replica.index)
     if receiver is not None:
-        mailbox = replica.caller.mailboxes[
-            params["axis_name"], params["perm"], receiver
-        ]
+        mailbox = replica.caller.mailboxes[point_to_point.route(params), receiver]
         value = trace.outside.call(jnp.asarray, value)
         mailbox.append((value, source_info_util.current()))
     token: jax.Array = trace.outside.call(lax.create_token)
@@ -231,12 +223,12 @@ def _receive(trace: ReplicaTrace, params: Params) -> jax.Array:
     senders = [sender for sender in routes if routes[sender] == replica.index]
     if not senders:
         return trace.outside.call(zeros, wanted)
-    mailbox = replica.caller.mailboxes[axes, perm, replica.index]
+    mailbox = replica.caller.mailboxes[point_to_point.route(params), replica.index]
     call = PendingCollective(
         axes,
         members=(replica.index, *senders),
         signature=("precv", perm),
-        description=lambda: f"precv {_short(wanted)} perm={_shortened(perm)}",
+        description=lambda: f"precv {describe(wanted)} perm={_shortened(perm)}",
         source=source_info_util.current(),
         can_go_on=lambda: bool(mailbox),
     )
@@ -301,8 +293,7 @@ def take_branch(selector: jax.Array, run: Callable[[], _Result]) -> _Result:
     differentiated = [
         x
         for x in jax.tree.leaves(result)
-        if isinstance(x, LockstepTracer)
-        and tracing.without_derivatives(x.val) is not x.val
+        if isinstance(x, LockstepTracer) and tracing.has_derivative(x.val)
     ]
     for axis in grid.sizes:
         if axis not in jax.typeof(selector).mat.varying:

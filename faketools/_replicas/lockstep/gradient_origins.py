@@ -39,6 +39,6 @@ def of_result(name: str, params: Mapping[str, object], args: Sequence[object]) -
 
 def of_cast(value: object) -> int | None:
     """Returns the origin of a value that a replica differentiates and casts."""
-    if current_replica() and tracing.without_derivatives(value) is not value:
+    if current_replica() and tracing.has_derivative(value):
         return of_value(value)
     return None

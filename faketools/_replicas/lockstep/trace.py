@@ -104,10 +104,7 @@ class LockstepTrace(ReplicaTrace):
             )
         if name in meshes.CASTS or name == "device_put":
             results = [self.stage_value(arg).val for arg in args]
-            if (
-                name == "pvary"
-                and tracing.without_derivatives(results[0]) is not results[0]
-            ):
+            if name == "pvary" and tracing.has_derivative(results[0]):
                 self.casts.update(params["axes"])
             if name == "sharding_constraint":
                 results = [self._constrained(results[0], params["sharding"])]
