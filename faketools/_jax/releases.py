@@ -15,6 +15,8 @@ TAKES_EVERY_DONOR = jax.__version_info__ >= (0, 12, 2)
 NESTED_MAPS_ADD_AXES = jax.__version_info__ >= (0, 10)
 # Hosts then wait for ever unless their executables have the same fingerprint.
 HOSTS_MEET_BY_FINGERPRINT = jax.__version_info__ >= (0, 12)
+# Before, CPU shards were joined from views, of which the transfer guard saw nothing.
+GATHERING_IS_A_TRANSFER = jax.__version_info__ >= (0, 11)
 # Shardy crashes the process on a shard_map of a simulator's unordered callbacks.
 SIMULATES_SEVERAL_DEVICES = jax.__version_info__[:2] != (0, 11)
 

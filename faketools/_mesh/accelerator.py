@@ -1,20 +1,15 @@
 """What it takes to compute on a CPU a program that was written for an accelerator."""
 
-import contextlib
 import dataclasses
 import functools
 import re
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
 from faketools._hardware import opaque
-from faketools._hardware.description import Hardware
-from faketools._hardware.devices import hardware_of
 from faketools._jax.compiled.types import CompileOptions, Module
-from faketools._jax.hooks import host_sync
 from faketools._jax.hooks.lowering import Rules
 from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
@@ -54,29 +49,6 @@ def refuse_unrounded_exports(module: Module) -> None:
             "fake_mesh cannot round products as the accelerator would in a program "
             "that calls an exported function. Export and call it under "
             "jax.default_matmul_precision('highest'), or call the function itself."
-        )
-
-
-def guarding_reads(hardware: Hardware) -> contextlib.AbstractContextManager[None]:
-    """To read a value is a transfer, which on a CPU the transfer guard lets pass."""
-    if hardware.chip.platform == "cpu":
-        return contextlib.nullcontext()
-    return host_sync.on_read(_guard_read)
-
-
-def _guard_read(array: Any, via: str) -> None:
-    level = jax.config.jax_transfer_guard_device_to_host
-    if level not in ("disallow", "disallow_explicit") or via:  # DLPack moves nothing.
-        return
-    state = private.guard_state()
-    is_explicit = state.explicit_device_get or state.explicit_device_put
-    hardware = hardware_of(array.sharding._internal_device_list[0].client)
-    if hardware is None or hardware.chip.platform == "cpu":
-        return
-    if array._npy_value is None and (level == "disallow_explicit" or not is_explicit):
-        raise jax.errors.JaxRuntimeError(
-            "INVALID_ARGUMENT: Disallowed device-to-host transfer: "
-            f"shape={array.shape}, dtype={array.dtype}, sharding={array.sharding}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
@@ -21,6 +22,7 @@ from faketools._jax.releases import single_device_sharding
 from faketools._jax.tracing import outside_traces
 from faketools._jax.types import Aval
 from faketools._jax.unknowns import Aspect
+from faketools._mesh.transfer_guard import guard_read
 
 COPIES_WERE_FOLDED = (
     "it is computed from an array whose copies differ between devices, as after a "
@@ -49,23 +51,30 @@ class Origin(NamedTuple):
     copy: ArrayImpl
 
 
-class _BufferOfShard:
-    """On real devices a shard shares its array's memory, and is deleted with it.
+class _SharedBuffer:
+    """On real devices an array shares its memory with its shards' data.
 
-    Only the data of a shard gets here. Other arrays hold their buffer themselves.
+    So to delete or donate either is to lose the other. Here the data are copies, and
+    the loss is passed on when the other's buffer is next needed. Only two kinds of
+    array get here: a shard's data, and an array whose shards were used after it.
     """
 
     def __get__(self, array: "MeshArray | None", _: type) -> object:
-        if array is None or array.origin is None:
+        if array is None:
             return self
+        if array.origin is None:
+            return array.take_back_buffer()
         whole, copy = array.origin
         if whole.buffer.is_deleted():
             copy.delete()
+        elif whole.twin_of and (owner := whole.twin_of()) is not None:
+            owner.lend_buffer(copy)
         return copy
 
 
 # By `id`. Making an array is on jit's fast path, so dead entries are only overwritten.
 _made: dict[int, weakref.ref["MeshArray"]] = {}
+_lending = threading.RLock()  # Orbax reads shards in threads of its own.
 
 
 class MeshArray(array_type.StandInArray):
@@ -79,8 +88,10 @@ class MeshArray(array_type.StandInArray):
     before_use: ClassVar[Callable[["MeshArray"], None]]
     _npy_value: NDArray[np.generic] | None = None
     origin: Origin | None = None
-    is_twin = False
-    buffer: ArrayImpl = cast(ArrayImpl, _BufferOfShard())
+    twin_of: "weakref.ref[MeshArray] | None" = None
+    buffer: ArrayImpl = cast(ArrayImpl, _SharedBuffer())
+    # The buffer, and by `id` those of the shards that were used since it last was.
+    _lent: tuple[ArrayImpl, dict[int, ArrayImpl]]
 
     def __init__(self, buffer: ArrayImpl, label: Label) -> None:
         self.buffer = buffer
@@ -130,6 +141,7 @@ class MeshArray(array_type.StandInArray):
         if is_unreduced(self.sharding):
             raise NotImplementedError("An unreduced array has no one value to fetch.")
         self.check_is_known()
+        guard_read(self)
         if self.is_fully_replicated:
             return cast(NDArray[np.generic], self.buffer._value)
         if self._npy_value is None:
@@ -156,7 +168,7 @@ class MeshArray(array_type.StandInArray):
     def twin(self) -> "MeshArray":
         """Returns what the shards refer to, so that they and this form no cycle."""
         twin = MeshArray(self.buffer, self.label)
-        twin.is_twin = True
+        twin.twin_of = weakref.ref(self)
         if self.label.spread_axes:
             twin.by_device = self.by_device
         return twin
@@ -164,6 +176,28 @@ class MeshArray(array_type.StandInArray):
     def become_shard_of(self, whole: "MeshArray") -> None:
         self.origin = Origin(whole, self.buffer)
         del self.buffer
+
+    def lend_buffer(self, shard: ArrayImpl) -> None:
+        """Notes that a shard's buffer is in use, and so may be gone afterwards."""
+        with _lending:
+            if self.origin is None:
+                if "buffer" in vars(self):
+                    self._lent = self.buffer, {}
+                    del self.buffer
+                self._lent[1][id(shard)] = shard
+
+    def take_back_buffer(self) -> ArrayImpl:
+        with _lending:
+            if "buffer" not in vars(self):
+                buffer, shards = vars(self).pop("_lent")
+                if any(shard.is_deleted() for shard in shards.values()):
+                    # The other shards live on, in the twin's buffer.
+                    nothing = np.empty(buffer.shape, buffer.dtype)
+                    label = Label(buffer.sharding, buffer.committed)
+                    buffer = buffer_of(from_host(nothing, buffer.weak_type, label))
+                    buffer.delete()
+                self.buffer = buffer
+            return self.buffer
 
     def addressable_data(self, index: int) -> "MeshArray":
         return cast(MeshArray, self.addressable_shards[index].data)
@@ -177,6 +211,7 @@ class MeshArray(array_type.StandInArray):
 
     def copy_to_host_async(self) -> None:
         self._check_if_deleted()
+        guard_read(self)
 
     def on_device_size_in_bytes(self) -> int:
         elements = math.prod(self.sharding.shard_shape(self.shape))

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 
 from faketools._hardware import description, devices, names
-from faketools._mesh import accelerator
+from faketools._mesh import transfer_guard
 from faketools._mesh.fold import fold
 from faketools._mesh.kernels import rules as kernels
 from faketools._mesh.runtime import PATCHES
@@ -70,6 +70,6 @@ def mesh_of(hardware: description.Hardware) -> Iterator[None]:
         kernels.running_on(hardware),
         devices.as_jaxs_devices(devices.client_for(hardware)),
         rounding_on_stand_ins(hardware.chip.platform),
-        accelerator.guarding_reads(hardware),
+        transfer_guard.guarding_reads(hardware),
     ):
         yield

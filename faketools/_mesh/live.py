@@ -34,14 +34,13 @@ def _on(client: Client) -> list[MeshArray]:
 
 def _live_arrays(original: Callable[..., list[jax.Array]], client: Client) -> object:
     """The client lists buffers, each of which would pass for an array on device 0."""
-    buffers = original(client)
     if hardware_of(client) is None:
-        return buffers
+        return original(client)
     ours = _on(client)
     hidden = {id(x.buffer) for x in ours}
     hidden |= {id(x.by_device) for x in ours if x.label.spread_axes}
-    plain = [x for x in buffers if id(x) not in hidden]
-    return [*plain, *(x for x in ours if not x.is_twin)]
+    plain = [x for x in original(client) if id(x) not in hidden]
+    return [*plain, *(x for x in ours if not x.twin_of)]
 
 
 def _memory_stats(
@@ -50,7 +49,7 @@ def _memory_stats(
     stats = original(device)
     if stats is None or hardware_of(device.client) is None:
         return stats
-    twins = (x for x in _on(device.client) if x.is_twin)
+    twins = (x for x in _on(device.client) if x.twin_of)
     held: dict[int, int] = {}  # By address, since arrays may share their memory.
     for x in *device.client.live_arrays(), *twins:
         is_shard = type(x) is MeshArray and x.origin is not None  # Its twin counts.

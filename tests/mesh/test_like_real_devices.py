@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import itertools
 import pickle
 import random
 import warnings
@@ -554,6 +555,40 @@ def allows_explicit_transfers():
         return jax.jit(lambda x, y: x + y)(x, put(value=y)), x.addressable_data(3)
 
 
+def refuses(action, *args):
+    try:
+        action(*args)
+    except RuntimeError:
+        return True
+    return False
+
+
+@case
+def the_guard_sees_shards_being_gathered():
+    reads = np.asarray, jax.device_get, str, lambda x: x.copy_to_host_async()
+    found = []
+    for level in "disallow", "disallow_explicit":
+        arrays = [(read, put(*spec) + 1) for read in reads for spec in ("a", "")]
+        with jax.transfer_guard_device_to_host(level):
+            found += [refuses(*each) for each in arrays]
+    return found
+
+
+LOSSES = lambda x: x.delete(), jax.jit(jnp.negative, donate_argnums=0)
+
+
+@case
+def an_array_is_lost_with_any_of_its_shards():
+    found = []
+    for lose, spec in itertools.product(LOSSES * 2, ("a", "")):
+        x = put(*spec) + 1
+        shards = x.addressable_shards
+        found += [shards[0].data + 1, x.is_deleted()]
+        lose(shards[0].data)
+        found += [x.is_deleted(), shards[5].data.tolist()]
+    return found
+
+
 @case
 def rejects_an_ordered_print():
     return jax.jit(lambda x: jax.debug.print("{}", x, ordered=True))(put("a"))
@@ -636,3 +671,23 @@ def test_auto_axes_get_the_shardings_that_the_compiler_chooses(seed):
         real = chosen_shardings(seed)
     with ft.fake_mesh(8):
         assert chosen_shardings(seed) == real
+
+
+@pytest.mark.fake_mesh(8)
+def test_a_call_refuses_an_array_that_has_lost_a_shard():
+    # Real devices are no oracle here: on JAX 0.10 they crash.
+    x, double = put("a") + 1, jax.jit(lambda x: 2 * x)
+    double(x)  # The next call takes jit's fast path.
+    x.addressable_data(3).delete()
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        double(x)
+
+
+@pytest.mark.fake_mesh(8)
+def test_an_array_is_lost_with_a_piece_that_it_was_made_from():
+    pieces = [jax.device_put(VALUE[:2], d) + 1 for d in jax.devices()]
+    x = make_array_from_single_device_arrays((8, 8), put("a").sharding, pieces)
+    assert float(x.sum()) == 4 * float(pieces[3].sum())
+    pieces.pop().delete()
+    assert x.is_deleted()
+    np.testing.assert_array_equal(pieces[3], VALUE[:2] + 1)
