@@ -27,10 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     for name, option in OPTIONS.items():
-        if option.types:
-            parser.add_argument(dashed(name), metavar=option.metavar, help=option.help)
-        else:
-            parser.add_argument(dashed(name), action="store_true", help=option.help)
+        parser.add_argument(dashed(name), **option.argparse_settings)
     parser.add_argument("--replace-chex", action="store_true", help=REPLACE_CHEX_HELP)
     return parser
 

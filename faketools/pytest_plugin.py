@@ -77,10 +77,7 @@ _TEST = pytest.StashKey[_Test | None]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("faketools", "fakes for JAX")
     for name, option in FAKES.items():
-        if option.types:
-            group.addoption(dashed(name), metavar=option.metavar, help=option.help)
-        else:
-            group.addoption(dashed(name), action="store_true", help=option.help)
+        group.addoption(dashed(name), **option.argparse_settings)
     for name, option in OPTIONS.items():
         default = None if option.types else False
         parser.addini(_setting(name), option.help, _ini_type(option.types), default)

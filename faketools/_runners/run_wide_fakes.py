@@ -7,10 +7,10 @@ and its option of `python -m faketools`. The runners know no fake by name.
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import faketools
-from faketools._runners.after_jax_import import AfterJaxImport
+from faketools._runners.after_jax_import import after_jax_import
 from faketools._util.arguments import MAX_DEVICES, MAX_MESH_DEVICES, checked_count
 from faketools._util.lifecycle import Fake
 
@@ -47,6 +47,12 @@ class Option(NamedTuple):
     def help(self) -> str:
         also = ", ".join(self.keywords)
         return f"For the whole run, {self.text}." + (also and f" It takes {also}.")
+
+    @property
+    def argparse_settings(self) -> dict[str, Any]:
+        """The keywords for `add_argument`, and for pytest's `addoption`."""
+        kind = {"metavar": self.metavar} if self.types else {"action": "store_true"}
+        return {**kind, "help": self.help}
 
     def read(self, source: str, given: object) -> Value:
         """Returns the argument. `source` is how the user spelt the option."""
@@ -177,7 +183,7 @@ class RunFakes:
         self._on_failure = on_failure
         self._calls: dict[str, _Call] = {}
         self._started: dict[str, Fake[object]] = {}
-        self._hook = AfterJaxImport(self._start_on_import)
+        self._hook = after_jax_import(self._start_on_import)
 
     def choose(self, choice: Choice) -> bool:
         """Changes which fakes run, and says whether that made a difference."""

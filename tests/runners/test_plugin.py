@@ -432,7 +432,7 @@ def test_an_unrelated_project_sees_nothing_of_it(pytester):
             assert pytestconfig.pluginmanager.has_plugin("faketools")
             assert not {"jax", "numpy", "absl.testing"} & sys.modules.keys()
             assert set(request.fixturenames) == {"request", "pytestconfig"}
-            assert "after_jax_import" not in repr(sys.meta_path)
+            assert "_util.after_import" not in repr(sys.meta_path)
     """)
     result = pytester.runpytest_subprocess(
         "-pno:randomly", "-pno:hypothesispytest", "-pno:jaxtyping"
@@ -488,5 +488,5 @@ def test_fakes_start_when_one_of_our_modules_is_first_to_import_jax():
         jax = sys.modules["jax"]
         assert jax.config.jax_disable_jit
         importers = [*sys.meta_path, jax.__loader__, jax.__spec__.loader]
-        assert "after_jax_import" not in repr(importers)
+        assert "_util.after_import" not in repr(importers)
     """)
