@@ -17,11 +17,12 @@ import jax
 from faketools._hosts import thread_order, worker
 from faketools._hosts.launches import Executable, Start, starts_replaced
 from faketools._hosts.program_text import described
-from faketools._hosts.protocol import Launch, Origin, Program, Race, Stalled
-from faketools._util.frames import user_frame
+from faketools._hosts.protocol import Launch, Origin, Race, Stalled
+from faketools._util.frames import frame_text, user_frame
 
 _STALL_SECONDS = 2.0
 
+# Never closed. It keeps its changes from being undone by the garbage collector.
 _for_good = contextlib.ExitStack()
 
 
@@ -32,13 +33,13 @@ def report_launches(*, compare: bool) -> None:
         compare: Whether each one waits until the parent has compared it with the
             other hosts'. If not, only those with collectives are reported.
     """
-    reporter = _Reporter(compare)
-    _for_good.enter_context(starts_replaced(reporter.replace, with_text=compare))
     if compare:
+        _for_good.enter_context(starts_replaced(_Comparing().replace, with_text=True))
         thread_order.follow_threads()
     else:
-        name = "faketools stalls"
-        threading.Thread(target=reporter.report_stalls, name=name, daemon=True).start()
+        watcher, name = _WatchingForStalls(), "faketools stalls"
+        _for_good.enter_context(starts_replaced(watcher.replace, with_text=False))
+        threading.Thread(target=watcher.report_stalls, name=name, daemon=True).start()
 
 
 class _Result(Protocol):
@@ -96,31 +97,72 @@ class _Threads:
 
 
 class _Reporter:
-    def __init__(self, compare: bool) -> None:
-        self._compare = compare
+    """Numbers this host's programs and their launches, and tells the parent of them."""
+
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts = collections.Counter[tuple[int, ...]]()
         self._keys = itertools.count()
-        self._running = collections.deque[_Running]()
+
+    def _template(self, executable: Executable) -> Launch:
+        """Returns what all launches of a program have in common."""
+        hosts = tuple(sorted({device.process_index for device in executable.devices}))
+        return Launch(hosts, 0, executable.name, "", next(self._keys), None)
+
+    def _send(self, launch: Launch) -> Launch:
+        """Returns the launch with its number. The caller holds the lock."""
+        self._counts[launch.hosts] += 1
+        launch = launch._replace(number=self._counts[launch.hosts])
+        worker.tell_parent(launch)
+        return launch
+
+
+class _Comparing(_Reporter):
+    """Holds each launch back until the parent has compared it with the other hosts'."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self._origins, self._threads = _Origins(), _Threads()
 
     def replace(self, executable: Executable, start: Start) -> Start:
-        if not (self._compare or executable.has_collectives):
-            return start
-        hosts = tuple(sorted({device.process_index for device in executable.devices}))
-        name, key = executable.name, next(self._keys)
-        unsent = [described(executable)] if self._compare else []
+        template, unsent = self._template(executable), [described(executable)]
 
         def reported(*args: object) -> Sequence[object]:
-            thread = threading.current_thread().name
-            origins = self._origins.of(args) if self._compare else {}
-            launch = Launch(hosts, 0, name, _users_line(), key, None, origins, thread)
-            running = self._report(launch, unsent)
+            launch = _made_here(template)._replace(origins=self._origins.of(args))
+            # Before the lock, which the other thread may never free.
+            self._threads.check(launch)
+            with self._lock:
+                program = unsent.pop() if unsent else None
+                launch = self._send(launch._replace(program=program))
+                worker.wait_for_permission()
+            results = start(*args)
+            self._origins.note(launch, results)
+            return results
+
+        return reported
+
+
+class _WatchingForStalls(_Reporter):
+    """Lets launches go ahead, and reports those that take long to finish."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._running = collections.deque[_Running]()
+
+    def replace(self, executable: Executable, start: Start) -> Start:
+        if not executable.has_collectives:
+            return start
+        template = self._template(executable)
+
+        def reported(*args: object) -> Sequence[object]:
+            launch = _made_here(template)
+            with self._lock:
+                running = _Running(self._send(launch), time.monotonic())
+                self._forget_finished()
+                self._running.append(running)
             results: Sequence[object] = ()
             try:
                 results = start(*args)
-                if self._compare:
-                    self._origins.note(running.launch, results)
                 return results
             finally:
                 # All results are ready at once, and the smallest costs least to keep.
@@ -129,22 +171,6 @@ class _Reporter:
                 running.results = cast(list[_Result], smallest)
 
         return reported
-
-    def _report(self, launch: Launch, unsent: list[Program]) -> _Running:
-        if self._compare:  # Before the lock, which the other thread may never free.
-            self._threads.check(launch)
-        with self._lock:
-            self._counts[launch.hosts] += 1
-            program = unsent.pop() if unsent else None
-            launch = launch._replace(number=self._counts[launch.hosts], program=program)
-            running = _Running(launch, time.monotonic())
-            worker.tell_parent(launch)
-            if self._compare:
-                worker.wait_for_permission()
-            else:
-                self._forget_finished()
-                self._running.append(running)
-        return running
 
     def report_stalls(self) -> None:
         """Runs in a thread, since the main one may be what is waiting."""
@@ -161,7 +187,7 @@ class _Reporter:
             self._running.popleft()
 
 
-def _users_line() -> str:
-    frame = user_frame(skip_libraries=True)
-    code = frame.f_code
-    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+def _made_here(template: Launch) -> Launch:
+    """Returns a launch from this thread, and from the user's line in it."""
+    place = os.path.basename(frame_text(user_frame(skip_libraries=True)))
+    return template._replace(place=place, thread=threading.current_thread().name)
