@@ -32,7 +32,7 @@ from faketools._jax import unknowns
 from faketools._jax.hooks.devices import BACKEND, Backend, pooled_clients
 from faketools._jax.meshes import no_mesh
 from faketools._jax.tracing import outside_traces
-from faketools._util.arguments import MAX_DEVICES, checked_count
+from faketools._util.arguments import MAX_DEVICES, checked_count, is_integer
 from faketools._util.frames import user_location
 from faketools._util.lifecycle import Fake, pickled_as_its_call
 from faketools._util.shared_patch import SharedPatch
@@ -172,7 +172,7 @@ def fake_colocated_python(
     if callable(n_devices):
         raise TypeError(f"{_NAME} needs parentheses as a decorator: @{_NAME}().")
     n_devices = checked_count(_NAME, "n_devices", n_devices, MAX_DEVICES)
-    if not (isinstance(hosts, int | np.integer) and hosts == 0 and hosts is not False):
+    if not (is_integer(hosts) and hosts == 0):
         hosts = checked_count(_NAME, "hosts, if not 0,", hosts, MAX_HOSTS)
     if hosts and n_devices % hosts:
         raise ValueError(
@@ -210,8 +210,7 @@ class _Handle:
 
     def __init__(self, executor: Executor) -> None:
         self.key = next(self._keys)
-        self.release = weakref.finalize(self, executor.release, self.key)
-        self.release.atexit = False
+        weakref.finalize(self, executor.release, self.key).atexit = False
 
 
 @dataclasses.dataclass
@@ -309,9 +308,8 @@ class _Runtime:
         if not program.method:
             return _Handle(self._executor)
         handle = self._objects.get(program.method.instance) or _Handle(self._executor)
-        self._objects[program.method.instance] = self._methods[program.function] = (
-            handle
-        )
+        self._objects[program.method.instance] = handle
+        self._methods[program.function] = handle
         return handle
 
     def _check_picklable(self, program: Program) -> None:

@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from numpy.typing import ArrayLike, NDArray
 
 from faketools._asserts.compare.device_copies import same_bytes
-from faketools._asserts.placement.sharding_text import devices_of
+from faketools._asserts.placement.sharding_text import devices_of, unreduced_axes
 from faketools._colocated.executor import Outcome, type_name
 from faketools._colocated.takeover import Program, is_concrete
 from faketools._hosts.shards import Shards
@@ -290,7 +290,7 @@ def _same_sharding(a: Sharding, b: Sharding, rank: int) -> bool:
 
 
 def _unequal_copies(shards: Shards) -> tuple[jax.Device, jax.Device] | None:
-    if getattr(getattr(shards.sharding, "spec", None), "unreduced", None):
+    if unreduced_axes(shards.sharding):
         return None  # These are the terms of a sum.
     first: dict[str, jax.Device] = {}
     for device, region in shards.sharding.devices_indices_map(shards.shape).items():

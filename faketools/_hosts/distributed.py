@@ -52,7 +52,7 @@ _CACHE_OPTIONS = (
 # Fakes keep their entries in jit's cache apart with negative values of these.
 _CACHE_MARKS = (cache_scopes.OPTION, cache_marks.OPTION)
 
-
+# Never closed. It keeps its changes from being undone by the garbage collector.
 _for_good = contextlib.ExitStack()
 preempted = threading.Event()
 """JAX takes SIGTERM as notice, and this is set at the step that the hosts agree on."""

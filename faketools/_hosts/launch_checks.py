@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from faketools._asserts.placement.sharding_text import numbered
 from faketools._hosts.process import Host
 from faketools._hosts.protocol import Launch, Origin, Program, Race, Returned
-from faketools._util.text import clip, table
+from faketools._util.text import around_difference, numbered, table
 
 _ADVICE = (
     "On real hosts this would hang or mix up data. Every host must run the same "
@@ -106,7 +105,11 @@ def _racing_threads(index: int, race: Race) -> Conflict:
 def _left_waiting(
     gone: list[int], launch: Launch, waiting: Mapping[int, Launch]
 ) -> Conflict:
-    left = {i: each for i, each in waiting.items() if each[:2] == launch[:2]}
+    left = {
+        i: each
+        for i, each in waiting.items()
+        if (each.hosts, each.number) == (launch.hosts, launch.number)
+    }
     headline = (
         f"{numbered('host', gone)} {'has' if len(gone) == 1 else 'have'} returned "
         f"while {numbered('host', list(left))} "
@@ -189,6 +192,4 @@ def _source(program: Program, line: int) -> str:
 
 
 def _around_difference(a: str, b: str) -> tuple[str, str]:
-    start = max(0, sum(itertools.takewhile(bool, map(str.__eq__, a, b))) - 80)
-    dots = "..." if start else ""
-    return dots + clip(a[start:], 240), dots + clip(b[start:], 240)
+    return around_difference(a, b, before=80, limit=240)

@@ -12,7 +12,10 @@ _LENGTH = struct.Struct("!Q")
 
 
 def stack_signal() -> int:
-    """Asks a host for its stack. One that is not yet listening ignores it."""
+    """Returns the signal that asks a host for its stack, and is ignored by default.
+
+    It is no constant because Windows lacks it, and must be able to import this.
+    """
     return signal.SIGURG
 
 

@@ -122,10 +122,7 @@ def _requests(pipe: int) -> Iterator[protocol.Request]:
 def _call(pickled: bytes, codec: "Codec") -> bytes:
     import jax
 
-    from faketools._hosts.distributed import (
-        carried_settings,
-        take_on_settings,
-    )
+    from faketools._hosts.distributed import carried_settings, take_on_settings
 
     settings = carried_settings()
     with _noted("It was raised while the host loaded the function and its modules."):

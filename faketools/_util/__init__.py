@@ -1,1 +1,1 @@
-"""Helpers that import nothing else of faketools."""
+"""Helpers that know of no fake and no assertion, and use only public JAX."""

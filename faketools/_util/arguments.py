@@ -1,12 +1,26 @@
 """Checks on the arguments of public functions."""
 
+import numbers
 import operator
-from typing import cast
+from collections.abc import Iterable
+from typing import TypeGuard, cast
 
 # XLA numbers the CPU devices of process p from 2048 * p.
 MAX_DEVICES = 2048
 MAX_MESH_DEVICES = 65536
 N_CPU_DEVICES_FLAG = "faketools_n_cpu_devices"
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    """Whether `value` is a Python or NumPy integer. True and False are not."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def one_or_several(given: object) -> list[object]:
+    """Returns the items of an iterable. A string, or anything else, is one item."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [given]
 
 
 def check_booleans(function: str, **arguments: object) -> None:

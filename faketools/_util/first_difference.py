@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import types
 from collections.abc import Iterator, Mapping, Set
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from faketools._util.text import brief, clip, describe, show
+from faketools._util.text import around_difference, brief, clip, describe, show
 
 _Fields = dict[str, object]
 _ABSENT = object()
@@ -57,6 +56,7 @@ def first_difference(a: object, b: object) -> Difference:
     by_identity = None
     # Holding the objects keeps their ids from being used again.
     seen: dict[tuple[int, int], object] = {}
+    # A better path for a pair that is still on the stack.
     known_as: dict[tuple[int, int], str] = {}
     stack = [("", a, b)]
     while stack:
@@ -120,6 +120,16 @@ def captured_arrays(function: object) -> Iterator[tuple[str, object]]:
             pending += [(path + jax.tree_util.keystr(key), part) for key, part in flat]
 
 
+def closure_fields(function: types.FunctionType) -> _Fields:
+    """Returns the variables that a function has captured, as `.<closure>.name`."""
+    found: _Fields = {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    for name, cell in cells:
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            found[f".<closure>.{name}"] = cell.cell_contents
+    return found
+
+
 def _wraps(value: object) -> bool:
     return callable(value) and hasattr(value, "__wrapped__")
 
@@ -155,13 +165,11 @@ def _fields(value: object) -> _Fields:
     if isinstance(value, tuple | list):
         return _items(value)
     if isinstance(value, types.FunctionType):
-        found: _Fields = {".__defaults__": value.__defaults__}
-        found[".__kwdefaults__"] = value.__kwdefaults__
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        for name, cell in cells:
-            with contextlib.suppress(ValueError):  # Not assigned yet.
-                found[f".<closure>.{name}"] = cell.cell_contents
-        return found
+        return {
+            ".__defaults__": value.__defaults__,
+            ".__kwdefaults__": value.__kwdefaults__,
+            **closure_fields(value),
+        }
     if isinstance(value, functools.partial):
         names = ["func", "args", "keywords"]
     elif isinstance(value, types.MethodType):
@@ -241,10 +249,9 @@ def _contrast(path: str, a: object, b: object) -> Difference:
     for words in _name, _in_full, _origin:
         left, right = words(a), words(b)
         if left != right:
-            same = itertools.takewhile(bool, map(str.__eq__, left, right))
-            start = max(0, sum(same) - 40)
-            left, right = ("..." * bool(start) + x[start:] for x in (left, right))
-            return Difference(path, clip(left, 120), clip(right, 120))
+            return Difference(
+                path, *around_difference(left, right, before=40, limit=120)
+            )
     if isinstance(a, float | np.floating) and a != a:
         return Difference(path, "nan", "another nan")
     if type(a) is not type(b):
@@ -255,9 +262,8 @@ def _contrast(path: str, a: object, b: object) -> Difference:
 
 def _in_full(value: object) -> str:
     if isinstance(value, np.ndarray | jax.Array):
-        with contextlib.suppress(
-            TypeError, RuntimeError
-        ):  # Its values are not at hand.
+        # A tracer or a deleted array has no values to show.
+        with contextlib.suppress(TypeError, RuntimeError):
             return f"{describe(value)} {np.asarray(value).tolist()}"
     if isinstance(value, Set):
         return f"{{{', '.join(sorted(map(repr, value)))}}}"

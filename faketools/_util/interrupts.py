@@ -12,9 +12,8 @@ def interrupts_deferred() -> Iterator[None]:
     """Delivers a Ctrl-C that comes during the block when the block has ended."""
     handler = signal.getsignal(signal.SIGINT)
     # Python runs its handlers in the main thread alone.
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler
-    ):
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not (in_main_thread and callable(handler)):
         yield
         return
     interrupted: list[FrameType | None] = []

@@ -28,12 +28,25 @@ class _Device(Protocol):
 
 def brief(value: object) -> str:
     """Returns a short, one-line `repr`."""
-    return clip(re.sub(r"\s*\n\s*", " ", _REPR.repr(value)))
+    return clip(one_line(_REPR.repr(value)))
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"\s*\n\s*", " ", text)
 
 
 def clip(text: str, limit: int = _MAX_CELL) -> str:
+    """Shortens `text` to `limit` characters, with `...` in place of its middle."""
     half = limit // 2
     return text if len(text) <= limit else f"{text[:half]}...{text[3 - half :]}"
+
+
+def around_difference(a: str, b: str, before: int, limit: int) -> tuple[str, str]:
+    """Clips two texts, keeping at most `before` characters of their common start."""
+    common = sum(itertools.takewhile(bool, map(str.__eq__, a, b)))
+    if (start := common - before) > 0:
+        a, b = f"...{a[start:]}", f"...{b[start:]}"
+    return clip(a, limit), clip(b, limit)
 
 
 def dtype_name(dtype: object) -> str:
@@ -83,6 +96,11 @@ def replica_name(number: int, axis: object) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Returns `host 2` or `hosts 0, 1`."""
+    return f"{noun}{'s' * (len(numbers) > 1)} {listing(sorted(numbers))}"
 
 
 def table(rows: Iterable[Sequence[str]], total: int) -> list[str]:

@@ -284,7 +284,16 @@ def test_a_value_does_not_follow_later_changes_to_a_constant(pod):
 def test_a_made_up_float_satisfies_no_assertion_on_scalars():
     with ft.fake_pod("v5e-4", compiler="cpu", read_as=1):
         loss = float(large().sum())
-    for check in ft.assert_scalar_positive, lambda x: ft.assert_equal(x, 1.0):
+    for check in (
+        ft.assert_scalar_positive,
+        lambda x: ft.assert_equal(x, 1.0),
+        lambda x: ft.assert_equal([x], [1]),
+        lambda x: ft.assert_equal({"losses": [1.0]}, {"losses": [x]}),
+        lambda x: ft.assert_equal({"loss": x}, {"loss": np.ones(())}),
+        lambda x: ft.assert_scalar_in(0.5, 0, x),
+        lambda x: ft.assert_scalar_in(np.float32(2), x, 3),
+        lambda x: ft.assert_trees_all_close(0.0, 0.5, atol=x),
+    ):
         check(1.0)
         with pytest.raises(ft.MisuseError, match="read_as"):
             check(loss)

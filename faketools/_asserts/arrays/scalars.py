@@ -11,20 +11,27 @@ import numpy as np
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import (
     Failure,
-    Misuse,
     Options,
     assertion,
     check_flags,
 )
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck, as_array
-from faketools._asserts.compare.rules import Between, Close, Divisible, Rule
+from faketools._asserts.compare.rules import (
+    Between,
+    Close,
+    Divisible,
+    Rule,
+    Typed,
+    incomparable,
+)
 from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import brief, show, table
 
 _PLAIN = (int, float, bool)
-_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+# Without `float`, since a fake may have made one up.
+_ATOMS = frozenset({int, bool, complex, str, bytes, type(None)})
 _ARRAYS = (jax.Array, np.ndarray)
 
 
@@ -35,8 +42,13 @@ def _is_scalar(x: object) -> bool:
     return isinstance(x, numbers.Real)
 
 
+def _is_made_up(x: object) -> bool:
+    """Whether `x` is a Python float that a fake gave in place of a real value."""
+    return type(x) is float and why_unknown(x, Aspect.VALUES) is not None
+
+
 def _is_plain_number(x: object) -> bool:
-    if type(x) is float:
+    if type(x) is float:  # As `_is_made_up`, without the cost of another call.
         return not why_unknown(x, Aspect.VALUES)
     return type(x) in _PLAIN
 
@@ -101,7 +113,7 @@ def assert_scalar_in(
     """
     if included is not True:
         check_flags(included=included)
-    plain = _is_plain_number(x) and type(min_) in _PLAIN and type(max_) in _PLAIN
+    plain = _is_plain_number(x) and _is_plain_number(min_) and _is_plain_number(max_)
     if not (plain and (min_ <= x <= max_ if included else min_ < x < max_)):
         rule = Between(bool(included), bool(included))
         _enforce("assert_scalar_in", options, rule, x, _weak(min_, x), _weak(max_, x))
@@ -232,9 +244,9 @@ def assert_exactly_one_is_none(
 
 
 class _Same(Close):
-    """As `==` on whole arrays: only a single element may stand for a scalar."""
+    """Equality that does not broadcast a scalar."""
 
-    def refusal(self, *operands: Any) -> str | None:
+    def refusal(self, *operands: Typed) -> str | None:
         a, b = operands
         return "shapes differ" if a.shape != b.shape else super().refusal(a, b)
 
@@ -261,10 +273,10 @@ def assert_equal(first: object, second: object, **options: Unpack[Options]) -> N
         Traceback (most recent call last):
         AssertionError: ...1 != 2
     """
-    if type(first) is float or type(second) is float:
-        leaves.refuse_unknown((first, second), Aspect.VALUES)
     if _is_plain(first) and _is_plain(second) and first == second:
         return
+    if any(map(_is_made_up, _leaves_of((first, second)))):
+        leaves.refuse_unknown((first, second), Aspect.VALUES)
     paths, columns, unequal = [], [], []
     for path, a, b in _pairs("", first, second):
         if isinstance(a, _ARRAYS) or isinstance(b, _ARRAYS):
@@ -290,10 +302,13 @@ def assert_equal(first: object, second: object, **options: Unpack[Options]) -> N
 
 
 def _is_plain(x: Any) -> bool:
+    """Whether `x` is an atom or a flat container of atoms, which `==` can judge."""
     kind = type(x)
     if kind is dict:
         return _ATOMS.issuperset(map(type, x.values()))
-    return kind in _ATOMS or (kind in (tuple, list) and _ATOMS.issuperset(map(type, x)))
+    if kind is tuple or kind is list:
+        return _ATOMS.issuperset(map(type, x))
+    return kind in _ATOMS or _is_plain_number(x)
 
 
 def _equal(a: object, b: object) -> bool:
@@ -305,10 +320,7 @@ def _equal(a: object, b: object) -> bool:
     except ValueError:
         if type(a) is not type(b) or leaves.children(a):
             return False  # `_pairs` has found their structures to differ.
-        raise Misuse(
-            f"cannot compare {brief(a)} with {brief(b)}: `==` gives no single answer. "
-            "If it holds arrays, register its class as a pytree."
-        ) from None
+        raise incomparable(a, b) from None
 
 
 def _pairs(path: str, a: object, b: object) -> Iterator[tuple[str, object, object]]:
@@ -343,11 +355,15 @@ def _is_bookkeeping(a: object, b: object) -> bool:
     return equal(jax.tree.structure(a), jax.tree.structure(b))
 
 
-def _has_arrays(tree: object) -> bool:
+def _leaves_of(tree: object) -> list[object]:
     try:
-        return any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(tree))
+        return jax.tree.leaves(tree)
     except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
-        return False
+        return []
+
+
+def _has_arrays(tree: object) -> bool:
+    return any(isinstance(leaf, _ARRAYS) for leaf in _leaves_of(tree))
 
 
 def _as_arrays(a: object, b: object) -> tuple[Any, Any]:
@@ -365,6 +381,8 @@ def _weak(x: object, other: object) -> Any:
     """Rounds a Python float as comparing it with `other` would, but not to 0 or inf."""
     dtype = getattr(other, "dtype", None)
     if type(x) is not float or dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        return x
+    if _is_made_up(x):  # As an array it would pass for a real value.
         return x
     with np.errstate(all="ignore"):
         rounded = np.asarray(x, dtype)

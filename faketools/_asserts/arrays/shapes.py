@@ -62,7 +62,7 @@ def assert_shape(
         wanted = (...,)
     elif not isinstance(wanted, _LISTS):
         shape_patterns.check_pattern(wanted)
-    each = False
+    each = False  # Whether there is a shape for each input, and not one for all.
     for entry in wanted:
         if entry is not ...:
             each = isinstance(entry, _LISTS)
@@ -74,7 +74,7 @@ def assert_shape(
 
 
 def _all_have_shapes(inputs: Any, wanted: Any) -> bool:
-    """The common case of a list, taken quickly. False settles nothing."""
+    """A quick test for exact shapes. If it says no, the patterns may still match."""
     try:
         if wanted and type(wanted[0]) is tuple:
             return [x.shape for x in inputs] == list(wanted)
@@ -179,8 +179,10 @@ def assert_size(
         shape = getattr(inputs, "shape", None)
         if type(shape) is tuple and math.prod(shape) == expected_sizes:
             return
-    elif expected_sizes is None:
-        raise Misuse("the expected size is None, so nothing would be checked.")
+    elif expected_sizes is None or expected_sizes is ...:
+        raise Misuse(
+            f"the expected size is {expected_sizes}, so nothing would be checked."
+        )
     each = isinstance(expected_sizes, _LISTS)
     shape_patterns.check_inputs(
         *shape_patterns.paired(inputs, expected_sizes, each), _size_problem
@@ -199,7 +201,10 @@ def _size_problem(x: object, wanted: Any) -> str | None:
     return f"has size {math.prod(shape)}, expected {brief(wanted)}"
 
 
-def _check_alike(inputs: Any, what: str, view: Callable[[Any], Any]) -> None:
+def _check_alike(
+    inputs: object, what: str, view: Callable[[tuple[int, ...]], object]
+) -> None:
+    """Fails unless `view(shape)` is the same for all inputs."""
     arrays = shape_patterns.collected(inputs)
     seen = [None if (s := shape_of(x)) is None else view(s) for x in arrays]
     if None in seen:

@@ -72,9 +72,11 @@ def assert_tree_has_only_ndarrays(tree: object, **options: Unpack[Options]) -> N
         raise leaves.failure(tree, problems, "are not arrays")
 
 
-def _check_shapes(tree: object, pattern: Any) -> None:
+def _check_shapes(tree: object, pattern: ShapePattern) -> None:
     shape_patterns.check_pattern(pattern)
-    leaves.check_each(tree, lambda x: shape_problem(x, pattern), "have the wrong shape")
+    flat = leaves.measured(tree)
+    if problems := leaves.problems_in(flat, lambda x: shape_problem(x, pattern)):
+        raise leaves.failure(tree, problems, "have the wrong shape")
 
 
 def _sizes(name: str, sizes: object) -> tuple[shape_patterns.Size, ...]:
@@ -176,8 +178,8 @@ def assert_trees_all_equal_structs(*trees: object, **options: Unpack[Options]) -
 
 def _check_pairs(
     trees: Sequence[object],
-    agree: Callable[[Any, Any], Any],
-    explain: Callable[[Any, Any], str],
+    agree: Callable[[object, object], bool],
+    explain: Callable[[object, object], str],
     verdict: str,
 ) -> None:
     first, *others = leaves.flatten_alike(trees)
@@ -274,9 +276,9 @@ def assert_trees_all_equal_comparator(
 
 
 def _check_alike(
-    trees: Sequence[object], what: str, view: Callable[[Any], Any]
+    trees: Sequence[object], what: str, view: Callable[[object], object]
 ) -> None:
-    """`view` returns None for a leaf that is not an array, such as a string."""
+    """Fails unless `view(leaf)` is the same in all trees. It is None for no array."""
     callables = []
 
     def agree(a: object, b: object) -> bool:
@@ -301,11 +303,11 @@ def _check_alike(
         leaves.measured(trees[0])  # Refuses a tree that holds nothing else.
 
 
-def _size_of(leaf: object) -> Any:
+def _size_of(leaf: object) -> int | None:
     return None if (shape := shape_of(leaf)) is None else math.prod(shape)
 
 
-def _type_of(leaf: object) -> Any:
+def _type_of(leaf: object) -> tuple[object, object] | None:
     shape, dtype = shape_of(leaf), dtype_of(leaf)
     return None if shape is None or dtype is None else (shape, dtype)
 

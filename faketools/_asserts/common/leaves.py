@@ -8,7 +8,7 @@ structure: comparisons of two trees require that it is equal, and nothing measur
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -20,7 +20,8 @@ from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.first_difference import equal, first_difference
 from faketools._util.text import describe, show, table
 
-SCALARS = (int, float, complex, np.generic)
+_Leaf = TypeVar("_Leaf")
+_SCALARS = (int, float, complex, np.generic)
 
 
 def shape_of(value: object) -> tuple[int, ...] | None:
@@ -29,7 +30,7 @@ def shape_of(value: object) -> tuple[int, ...] | None:
     if type(shape) is tuple:
         return shape
     if shape is None:
-        return () if isinstance(value, SCALARS) else None
+        return () if isinstance(value, _SCALARS) else None
     try:
         return tuple(shape)
     except TypeError:  # A class or a module, whose `shape` is not a shape.
@@ -40,7 +41,7 @@ def dtype_of(value: object) -> Any:
     """Returns the dtype of an array, a number or a look-alike, and otherwise None."""
     dtype = getattr(value, "dtype", None)
     if dtype is None:
-        return np.result_type(value) if isinstance(value, SCALARS) else None
+        return np.result_type(value) if isinstance(value, _SCALARS) else None
     return None if isinstance(value, type) else dtype
 
 
@@ -61,12 +62,15 @@ def measured(tree: object) -> list[Any]:
     if all(shape_of(leaf) is None for leaf in flat):
         problems = dict.fromkeys(range(len(flat)), "is not an array or a number")
         verdict = "are not arrays, so nothing would be checked"
-        raise Misuse(str(failure(tree, problems, verdict)))
+        raise misuse(tree, problems, verdict)
     return [None if is_structure(leaf) else leaf for leaf in flat]
 
 
 def answers_in(answer: object) -> list[object]:
-    """Opens what a user's test returned, since `[False, False]` is true in Python."""
+    """Returns the single answers in what a user's predicate returned.
+
+    A container cannot be taken as it is, since `[False, False]` is true in Python.
+    """
     if isinstance(answer, Mapping):
         answer = answer.values()
     if hasattr(answer, "shape") or isinstance(answer, str | bytes):
@@ -94,7 +98,7 @@ def refuse_unknown(tree: object, *aspects: Aspect) -> None:
     if problems:
         reasons = dict.fromkeys(problems.values())
         verdict = f"cannot be checked: {'; '.join(reasons)}"
-        raise Misuse(str(failure(tree, dict.fromkeys(problems, ""), verdict)))
+        raise misuse(tree, dict.fromkeys(problems, ""), verdict)
 
 
 def paths(tree: object, is_leaf: Callable[[object], bool] | None = None) -> list[str]:
@@ -131,13 +135,22 @@ def failure(
     return Failure(summary, *table(rows, len(problems)), *advice)
 
 
-def check_each(
-    tree: object, problem: Callable[[Any], str | None], verdict: str
-) -> None:
-    """Fails if `problem(leaf)` has anything to say about a measured leaf."""
-    found = [None if leaf is None else problem(leaf) for leaf in measured(tree)]
-    if any(found):
-        raise failure(tree, {i: text for i, text in enumerate(found) if text}, verdict)
+def misuse(
+    tree: object, problems: Mapping[int, str], verdict: str, *advice: str
+) -> Misuse:
+    """Like `failure`, for leaves that are not wrong but cannot be checked."""
+    return Misuse(str(failure(tree, problems, verdict, *advice)))
+
+
+def problems_in(
+    flat: Iterable[_Leaf | None], problem: Callable[[_Leaf], str | None]
+) -> dict[int, str]:
+    """Returns what `problem(leaf)` has to say, by position. None is passed over."""
+    return {
+        i: text
+        for i, leaf in enumerate(flat)
+        if leaf is not None and (text := problem(leaf))
+    }
 
 
 def flatten_alike(trees: Sequence[object]) -> list[list[Any]]:

@@ -16,6 +16,7 @@ from faketools._util.text import brief, counted, describe, listing, show, table
 Size = int | Set[int] | EllipsisType | None
 ShapePattern = Sequence[Size]
 NOT_AN_ARRAY = "is not an array or a number"
+_NO_INPUTS = "got an empty list of inputs, so nothing would be checked."
 
 
 def is_size(value: Any) -> bool:
@@ -44,6 +45,7 @@ def size_matches(size: Any, wanted: Any) -> bool:
 
 def shape_matches(shape: tuple[int, ...], pattern: Sequence[object]) -> bool:
     """None is any size, a set is any of its sizes, and `...` is any number of axes."""
+    # `spare` is one less than the number of axes that a `...` stands for.
     spare, axis, elided = len(shape) - len(pattern), 0, False
     for wanted in pattern:
         if wanted is ...:
@@ -90,14 +92,17 @@ def text(pattern: Sequence[object]) -> str:
 
 
 def paired(inputs: Any, expected: Any, each: bool) -> tuple[Any, Any]:
-    """Returns the inputs, and one expectation for each."""
+    """Returns the inputs as a sequence, and one expectation for each.
+
+    With `each`, `expected` already has one for each input; without, it is for all.
+    """
     if type(inputs) is not list and type(inputs) is not tuple:
         several = not hasattr(inputs, "shape") and isinstance(inputs, Sequence)
         if not several or isinstance(inputs, str | bytes):
             inputs = (inputs,)
     if not each:
         if not inputs:
-            raise Misuse("got an empty list of inputs, so nothing would be checked.")
+            raise Misuse(_NO_INPUTS)
         return inputs, (expected,) * len(inputs)
     if len(inputs) != len(expected):
         raise Misuse(
@@ -137,6 +142,6 @@ def collected(inputs: Any) -> Sequence[object]:
             )
         inputs = list(inputs)
     if not inputs:
-        raise Misuse("got an empty list of inputs, so nothing would be checked.")
+        raise Misuse(_NO_INPUTS)
     arrays: Sequence[object] = inputs
     return arrays

@@ -43,7 +43,7 @@ def enforce(
     # Code that is being traced may never run, such as a branch that is not taken.
     later = slot is not None and tracing.is_staging()
     rows = {i: [judge.as_array(column[i]) for column in columns] for i in doubtful}
-    known, unknown = {}, {}
+    known, unknown = {}, {}  # Rows to judge now, and when the program runs.
     problems: judge.Problems = {}
     for i, row in rows.items():
         operands = [Operand.of(x) for x in row]
@@ -74,7 +74,7 @@ def enforce(
 
 
 def _masks_differ(row: Sequence[Any]) -> bool:
-    """The rules see only the data of a NumPy masked array."""
+    """Compares the masks of NumPy masked arrays, whose data alone the rules see."""
     if not any(isinstance(x, np.ma.MaskedArray) for x in row):
         return False
     try:

@@ -125,6 +125,7 @@ def _cut(copies: list[Copy], held: Region, wanted: Region) -> list[Copy]:
 
 
 def _search(rule: Rule, values: list[Values], region: Region) -> Mismatch | None:
+    """Checks one copy of each operand's `region`. The caller fills in the size."""
     if not region:
         values = [value.reshape(1) for value in values]
     worst, count = None, 0

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from faketools._asserts.common.assertion import Misuse
+from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.first_difference import first_difference
 from faketools._util.prng_keys import is_key
 from faketools._util.text import brief
@@ -54,6 +55,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def widened(x: Values) -> Values:
+    """Returns `x` in its `working_dtype`. A float0 array becomes zeros."""
     dtype = working_dtype(x.dtype)
     if dtype is x.dtype or dtype == x.dtype:
         return x
@@ -86,12 +88,22 @@ def _element_texts(elements: Sequence[Values]) -> list[str]:
 
 def checked_tolerance(name: str, value: object) -> float:
     """Returns a tolerance as a float, if it is one number that is not negative."""
+    if reason := why_unknown(value, Aspect.VALUES):
+        raise Misuse(f"{name} is not known: {reason}")
     try:
         if hasattr(value, "__float__") and (number := float(value)) >= 0:
             return number
     except (TypeError, ValueError):
         pass
     raise Misuse(f"{name} must be one known number, 0 or more, got {brief(value)}.")
+
+
+def incomparable(a: object, b: object) -> Misuse:
+    """Returns the error for two objects whose `==` compares arrays."""
+    return Misuse(
+        f"cannot compare {brief(a)} with {brief(b)}: `==` gives no single answer. "
+        "If it holds arrays, register its class as a pytree."
+    )
 
 
 class Rule:
@@ -218,10 +230,7 @@ class Close(Rule):
         try:
             return a is b or bool(a == b)
         except ValueError:  # An object that is not a pytree compared its arrays.
-            raise Misuse(
-                f"cannot compare {brief(a)} with {brief(b)}: `==` gives no single "
-                "answer. If it holds arrays, register its class as a pytree."
-            ) from None
+            raise incomparable(a, b) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -361,6 +370,7 @@ def _is_long(x: Values) -> bool:
 
 
 def _rounds(a: Values, b: Values) -> bool:
+    """Whether `a == b` may round a 64-bit integer to find a common dtype."""
     return a.dtype != b.dtype and (_is_long(a) or _is_long(b))
 
 

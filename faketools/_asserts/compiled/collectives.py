@@ -1,6 +1,5 @@
 """`assert_collectives`: bounds the communication of a compiled program."""
 
-import numbers
 from collections.abc import Hashable, Mapping
 from typing import Unpack
 
@@ -13,6 +12,7 @@ from faketools._asserts.common.assertion import (
 )
 from faketools._programs import collectives, communication
 from faketools._programs.collectives import Collectives
+from faketools._util.arguments import is_integer
 from faketools._util.sizes import parse_size
 from faketools._util.text import brief, bytes_text, listing, table
 
@@ -160,11 +160,7 @@ def _excess_text(axis: Hashable, total: int, limit: int) -> str:
 
 
 def _allowed(kind: str, count: object) -> range:
-    counts: object
-    if isinstance(count, numbers.Integral) and not isinstance(count, bool):
-        counts = range(int(count), int(count) + 1)
-    else:
-        counts = count
+    counts = range(count, int(count) + 1) if is_integer(count) else count
     if isinstance(counts, range) and counts and min(counts[0], counts[-1]) >= 0:
         return counts
     raise Misuse(

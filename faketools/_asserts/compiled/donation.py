@@ -3,9 +3,8 @@
 import collections
 import functools
 import math
-import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Unpack, cast
 
 import jax
@@ -17,6 +16,7 @@ from faketools._asserts.common.assertion import Failure, Misuse, Options, assert
 from faketools._asserts.compiled.jitted_call import ARRAYS, Call
 from faketools._asserts.placement.sharding_text import (
     layout_text,
+    place_text,
     same_place,
     sharding_text,
 )
@@ -24,6 +24,7 @@ from faketools._jax.compiled import buffers, executables, shared_buffers
 from faketools._jax.compiled.layouts import stored_layout
 from faketools._jax.unknowns import Aspect
 from faketools._programs.state_pairs import same_type, state_pairs
+from faketools._util.arguments import is_integer, one_or_several
 from faketools._util.text import brief, bytes_text, describe, table
 
 
@@ -81,13 +82,9 @@ def assert_donated(
 
 
 def _positions(argnums: object, count: int) -> list[int]:
-    given = list(argnums) if isinstance(argnums, Iterable) else [argnums]
-    whole = [
-        int(n)
-        for n in given
-        if isinstance(n, numbers.Integral) and not isinstance(n, bool)
-    ]
-    if not given or whole != given or not all(-count <= n < count for n in whole):
+    given = one_or_several(argnums)
+    whole = [int(n) for n in given if is_integer(n) and -count <= n < count]
+    if not given or len(whole) < len(given):
         raise Misuse(
             f"argnums must be one or more positions among the {count} arguments "
             f"given, got {brief(argnums)}."
@@ -171,9 +168,7 @@ class Donation:
         twins = shared_buffers.sharing({i: self.given[i] for i in parameters})
         losses, left_out = {}, []
         for i in chosen:
-            if isinstance(self.given[i], jax.Ref) or not math.prod(
-                self._infos[i].shape
-            ):
+            if isinstance(self.given[i], jax.Ref) or 0 in self._infos[i].shape:
                 continue  # It is updated in place, or takes no memory.
             if not self._infos[i].donated:
                 losses[i] = _FORGOTTEN
@@ -198,14 +193,18 @@ class Donation:
             return None  # It takes no memory on a device before the call.
         sharding = cast(Sharding, taken.sharding)
         if not same_place(leaf.sharding, sharding, leaf.ndim):
-            return f"to {sharding_text(sharding, with_devices=True)}"
+            return f"to {place_text(sharding)}"
         own, wanted = stored_layout(leaf), cast(Layout | None, taken.layout)
         if own and wanted and own.major_to_minor != wanted.major_to_minor:
             return f"to {layout_text(wanted)}"
         return None
 
     def _blamed(self, left_out: list[int], reused: list[int]) -> dict[int, Loss]:
-        """A leaf that has changed may have taken the result of one that has not."""
+        """Says why the compiler has reused no buffer of the leaves `left_out`.
+
+        It pairs buffers with results by size. So the fault may lie with a `reused` leaf
+        that comes back changed, and has taken the result of one that does not.
+        """
         changed = collections.defaultdict[int, list[int]](list)
         for i in reversed(reused) if left_out else ():
             if self._change(i):

@@ -19,10 +19,11 @@ from faketools._asserts.common.assertion import (
 )
 from faketools._asserts.common.tree_prefix import expected_per_leaf
 from faketools._asserts.compiled.donation import Donation
+from faketools._asserts.placement.readable import DELETED
 from faketools._asserts.placement.sharding_text import (
     layout_text,
+    place_text,
     same_place,
-    sharding_text,
 )
 from faketools._jax.compiled import executables
 from faketools._jax.compiled.layouts import is_plain, row_major, stored_layout
@@ -73,7 +74,7 @@ def assert_layout(tree: object, expected: object, **options: Unpack[Options]) ->
             "The compiler has not chosen a layout yet. Assert on the function's "
             "result, or on the out_info of its executable."
         )
-        raise Misuse(str(leaves.failure(tree, problems, "cannot be checked", advice)))
+        raise leaves.misuse(tree, problems, "cannot be checked", advice)
     leaves.refuse_unknown(tree, Aspect.LAYOUT)
     if any(sharding is not None for *_, sharding in rows.values()):
         leaves.refuse_unknown(tree, Aspect.SHARDING)
@@ -101,7 +102,7 @@ def _layout_and_sharding(expected: object) -> tuple[Layout, Sharding | None]:
 
 def _problem(leaf: object, expected: Layout, sharding: Sharding | None) -> str | None:
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
-        return "was deleted, perhaps by donation"
+        return DELETED
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref):
         return "is not a JAX array, so it has no device layout"
     actual = stored_layout(leaf)
@@ -134,10 +135,6 @@ def _matches(actual: Layout, expected: Layout) -> bool:
 
 def same_layout(a: Layout, b: Layout) -> bool:
     return (a.major_to_minor, a.tiling or ()) == (b.major_to_minor, b.tiling or ())
-
-
-def place_text(sharding: Sharding) -> str:
-    return sharding_text(sharding, with_devices=True)
 
 
 @reports
@@ -180,6 +177,7 @@ def assert_layout_preserved(
     """
     if not assertions.enabled:
         return
+    # `@assertion` would take the call's own keywords for unknown options.
     name = "assert_layout_preserved"
     options = {
         "custom_message": custom_message,
@@ -220,16 +218,13 @@ def _check_preserved(donation: Donation) -> None:
     compiled = donation.compiled
     leaves.refuse_unknown(compiled, Aspect.SHARDING, Aspect.LAYOUT)
     taken, returned = executables.formats(compiled)
+    changes = {}
+    for i in donated:
+        result = returned[donation.result_of[i]]
+        if change := _change(donation.given[i], taken[i], result):
+            changes[i] = f"{change} as {donation.result_name(i)}"
     check(
-        {
-            i: f"{change} as {donation.result_name(i)}"
-            for i in donated
-            if (
-                change := _change(
-                    donation.given[i], taken[i], returned[donation.result_of[i]]
-                )
-            )
-        },
+        changes,
         "come back in another format",
         "A loop that feeds them back copies them or compiles again. Give jax.jit "
         "the state's own formats as out_shardings.",
@@ -243,7 +238,10 @@ def _check_preserved(donation: Donation) -> None:
 
 
 def _change(leaf: object, taken: Format, returned: Format) -> str | None:
-    """`taken` is what the executable wants, and is empty if it ignores the leaf."""
+    """Says how the format of a leaf's result differs from the leaf's, if it does.
+
+    `taken` is what the executable wants, and is empty if it ignores the leaf.
+    """
     after, own = cast(Layout, returned.layout), stored_layout(leaf)
     placed = isinstance(leaf, jax.Array) and leaf.committed
     # JAX moves an array that was never placed, once, to where the executable wants it.

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +27,8 @@ from faketools._jax.hooks.pmap import real_in_this_thread
 from faketools._jax.names import private
 from faketools._jax.types import LoweringRuleContext
 from faketools._programs.sources import own_frames, own_line
-from faketools._util.text import brief, clip
+from faketools._util.arguments import one_or_several
+from faketools._util.text import brief, clip, one_line
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -78,7 +78,7 @@ def assert_lowers_for(
             with _as_on(name):
                 traced = cast(Traced, dataclasses.replace(call).stage)
             programs.append(traced.jaxpr)
-            # Again, since tracing may have imported Pallas.
+            # `_as_on` is entered again, since tracing may have imported Pallas.
             with _as_on(name), devices.never_to_run():
                 traced.lower(lowering_platforms=(name,))
         except (Warning, UnsupportedJaxError):  # Neither is about the platform.
@@ -86,7 +86,8 @@ def assert_lowers_for(
         except Exception as error:
             errors[name] = error
     if not programs:
-        _ = call.stage  # An error that this machine's devices meet too is no verdict.
+        # If tracing fails on this machine's devices too, that error is raised as it is.
+        _ = call.stage
     title = getattr(call.function, "__name__", "the function")
     if errors:
         raise Failure(
@@ -138,10 +139,7 @@ def _not_interpreted(
 
 
 def _names(platforms: object) -> list[str]:
-    several = isinstance(platforms, Iterable) and not isinstance(platforms, str)
-    given = (
-        list(platforms) if several and isinstance(platforms, Iterable) else [platforms]
-    )
+    given = one_or_several(platforms)
     names = [str(name).strip().lower().replace("gpu", "cuda") for name in given]
     if not names or not all(name in _PLATFORMS for name in names):
         raise Misuse(
@@ -152,7 +150,7 @@ def _names(platforms: object) -> list[str]:
 
 def _error_text(error: Exception) -> str:
     source = own_line(own_frames(stack_of_failed_lowering(error)))
-    text = clip(re.sub(r"\s*\n\s*", " ", str(error)), 800)
+    text = clip(one_line(str(error)), 800)
     place = f"{os.path.basename(source)}  " if source else ""
     return f"{place}{type(error).__name__}: {text}"
 

@@ -15,6 +15,7 @@ from faketools._asserts.compiled.jitted_call import ARRAYS, split_last
 from faketools._programs.inner_call import unbound
 from faketools._programs.products import Product, products_of
 from faketools._programs.stages import stage_of, takes_arguments, unwrapped
+from faketools._util.arguments import one_or_several
 from faketools._util.text import array_name, brief, dtype_name, listing, table
 
 
@@ -125,8 +126,7 @@ def _in_full(dtype: object) -> DTypeLike:
 
 
 def _places(allow: object) -> set[str]:
-    several = isinstance(allow, Iterable) and not isinstance(allow, str)
-    given = list(allow) if several and isinstance(allow, Iterable) else [allow]
+    given = one_or_several(allow)
     if not all(isinstance(place, str) and place for place in given):
         raise Misuse(
             "allow must name scopes, functions, classes, files or lines such as "

@@ -1,7 +1,6 @@
 """Counts the compilations in a block, and says why each repeat happened."""
 
 import contextlib
-import numbers
 import os
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -20,6 +19,7 @@ from faketools._asserts.compiled.block import Block
 from faketools._jax.compiled import compile_events
 from faketools._jax.compiled.compile_events import Compilation, Watch
 from faketools._jax.hooks import jit_off
+from faketools._util.arguments import is_integer
 from faketools._util.text import brief, clip, counted
 
 _NAME = "assert_max_compiles"
@@ -58,17 +58,11 @@ def assert_max_compiles(
         ...     w = step(w)
     """
     check_options(_NAME, options)
-    if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 0:
+    if not is_integer(n) or n < 0:
         raise Misuse(
             f"n must be a whole number, 0 or more, got {brief(n)}. {_USAGE}"
         ).of(_NAME, options)
-    return Block(
-        _NAME,
-        str(n),
-        options,
-        _watching,
-        lambda seen: _check(*seen, int(n)),
-    )
+    return Block(_NAME, str(n), options, _watching, lambda seen: _check(*seen, int(n)))
 
 
 @contextlib.contextmanager

@@ -126,6 +126,7 @@ def _counting(fn: object, limit: int, options: Mapping[str, object]) -> object:
         ).of(_NAME, options)
     inner = _innermost(fn)
     name = getattr(inner, "__name__", type(inner).__name__)
+    # `identity` tells this wrapper from others that were made at the same place.
     place, identity = (_source(inner), _callers()), object()
 
     @reports
@@ -210,6 +211,8 @@ def _described(
 
 
 class _ArrayText(str):
+    """The description of an array, as opposed to a static argument that is a string."""
+
     __slots__ = ()
 
 
@@ -236,15 +239,11 @@ def _change(old: object, new: object) -> str | None:
 
 
 def _reasons(before: _History, now: Mapping[str, object], wrapper: object) -> list[str]:
-    changes = [
-        (path, change)
-        for path in {**before.arguments, **now}
-        if (
-            change := _change(
-                before.arguments.get(path, _ABSENT), now.get(path, _ABSENT)
-            )
-        )
-    ]
+    changes = []
+    for path in {**before.arguments, **now}:
+        old, new = before.arguments.get(path, _ABSENT), now.get(path, _ABSENT)
+        if change := _change(old, new):
+            changes.append((path, change))
     lines = table(changes, len(changes))
     if before.wrapper is not wrapper:
         lines.append(

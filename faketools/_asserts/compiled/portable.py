@@ -13,8 +13,12 @@ from faketools._asserts.common.assertion import Failure, Misuse, Options, assert
 from faketools._asserts.compare import device_copies, judge
 from faketools._asserts.compare.rules import Close
 from faketools._asserts.compiled.jitted_call import Call
-from faketools._asserts.compiled.layouts import place_text, same_layout
-from faketools._asserts.placement.sharding_text import layout_text, same_place
+from faketools._asserts.compiled.layouts import same_layout
+from faketools._asserts.placement.sharding_text import (
+    layout_text,
+    place_text,
+    same_place,
+)
 from faketools._errors import UnportableError
 from faketools._jax.cache_scopes import Scope
 from faketools._jax.compiled import executables
@@ -110,6 +114,7 @@ def _compare(compiled: jax.stages.Compiled, call: Call, devices: object) -> None
 
 
 def _others(used: list[jax.Device]) -> list[jax.Device]:
+    """Returns as many devices as `used`: unused if possible, and none in its place."""
     unused = [d for d in used[0].client.local_devices() if d not in used]
     if len(unused) >= len(used):
         return unused[: len(used)]

@@ -11,12 +11,13 @@ from jax.tree_util import PyTreeDef
 from faketools._asserts.placement.sharding_text import (
     layout_text,
     mesh_text,
+    place_text,
     sharding_text,
     spec_text,
 )
 from faketools._jax.compiled.compile_events import Argument, Compilation, own_change
 from faketools._jax.compiled.traced_functions import Function
-from faketools._util.first_difference import equal, first_difference
+from faketools._util.first_difference import Difference, equal, first_difference
 from faketools._util.text import array_name, brief, device_names, dtype_name
 
 _NEW_FUNCTION = (
@@ -68,6 +69,10 @@ def _changed(what: str, old: object, new: object) -> str:
     return f"{what} changed: {old} -> {new}"
 
 
+def _changed_at(what: str, found: Difference) -> str:
+    return f"{what} changed{' at ' if found.path else ': '}{found.text(' -> ')}"
+
+
 def _told_apart(old: object, new: object) -> tuple[str, str]:
     if brief(old) != brief(new):
         return brief(old), brief(new)
@@ -88,7 +93,7 @@ def _value_change(what: str, old: object, new: object) -> str | None:
         return (
             f"{what} changed: a new {type(new).__name__}, which is equal only to itself"
         )
-    return f"{what} changed{' at ' if found.path else ': '}{found.text(' -> ')}"
+    return _changed_at(what, found)
 
 
 def _static_changes(old: dict[str, object], new: dict[str, object]) -> Iterator[str]:
@@ -134,7 +139,7 @@ def _structure_change(name: str, old: PyTreeDef, new: PyTreeDef) -> str:
             found = first_difference(old, new)
             if re.fullmatch(r"\.\w+", found.path) and not found.by_identity:
                 found = found._replace(path="")
-            return f"{what} changed{' at ' if found.path else ': '}{found.text(' -> ')}"
+            return _changed_at(what, found)
     texts = _node_text(old), _node_text(new)
     if texts[0] == texts[1]:
         return (
@@ -171,32 +176,25 @@ def _argument_changes(name: str, old: Argument, new: Argument) -> Iterator[str]:
             "weak (from a Python number)" if x.weak_type else "strong" for x in (a, b)
         )
         yield _changed(f"{name}: weak type", *words)
+    # The shortest description that tells the two apart.
     for describe in _placement, _placement_with_devices, _sharding_in_type:
         if describe(old) != describe(new):
             yield _changed(f"{name}: sharding", describe(old), describe(new))
             break
     if old.layout != new.layout:
-        yield _changed(
-            f"{name}: layout",
-            _layout_or_default(old.layout),
-            _layout_or_default(new.layout),
-        )
+        layouts = _layout_or_default(old.layout), _layout_or_default(new.layout)
+        yield _changed(f"{name}: layout", *layouts)
     if old.donated != new.donated:
         yield f"{name} is {'now' if new.donated else 'no longer'} donated"
 
 
 def _placement(argument: Argument) -> str:
-    return (
-        "uncommitted" if argument.sharding is None else sharding_text(argument.sharding)
-    )
+    sharding = argument.sharding
+    return "uncommitted" if sharding is None else sharding_text(sharding)
 
 
 def _placement_with_devices(argument: Argument) -> str:
-    return (
-        ""
-        if argument.sharding is None
-        else sharding_text(argument.sharding, with_devices=True)
-    )
+    return "" if argument.sharding is None else place_text(argument.sharding)
 
 
 def _sharding_in_type(argument: Argument) -> str:
@@ -215,7 +213,10 @@ def _layout_or_default(layout: object) -> str:
 
 
 def _surrounding_changes(old: Compilation, new: Compilation) -> Iterator[str]:
-    """These follow from changed arguments too, so are shown only without any."""
+    """Yields changes of JAX's settings, and of the devices and options of the program.
+
+    Changed arguments cause some of these too, so they are shown only if there are none.
+    """
     if old.function and new.function:
         before, after = old.function.settings, new.function.settings
         for name in after:

@@ -1,4 +1,4 @@
-"""`restrict_backends`."""
+"""`restrict_backends`: refuses to compile for some platforms."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from faketools._jax.hooks.compiling import (
     known_platforms,
     on_compile,
 )
-from faketools._util.arguments import platform_name
+from faketools._util.arguments import one_or_several, platform_name
 from faketools._util.shared_patch import SharedPatch
 from faketools._util.text import brief
 
@@ -36,8 +36,7 @@ _RESTRICTIONS: SharedPatch[_Restriction] = SharedPatch(lambda _: on_compile(_ref
 
 
 def _platforms(name: str, given: Iterable[str] | str) -> frozenset[str]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    platforms = frozenset(map(platform_name, given if several else [given]))
+    platforms = frozenset(map(platform_name, one_or_several(given)))
     if unknown := platforms - known_platforms():
         raise ValueError(
             f"restrict_backends: {name} has {brief(sorted(unknown))}, but platforms "

@@ -141,8 +141,7 @@ def _check_places(
             return "is not an array"
         return DELETED if leaf.is_deleted() else problem(leaf.sharding)
 
-    found = [None if x is None else leaf_problem(x) for x in leaves.measured(tree)]
-    if problems := {i: text for i, text in enumerate(found) if text}:
+    if problems := leaves.problems_in(leaves.measured(tree), leaf_problem):
         only_deleted = set(problems.values()) == {DELETED}
         verdict = "cannot be checked" if only_deleted else "are in the wrong place"
         raise leaves.failure(tree, problems, verdict)

@@ -5,7 +5,6 @@ with the order of a set.
 """
 
 import collections
-import contextlib
 import dataclasses
 import enum
 import hashlib
@@ -33,6 +32,7 @@ from faketools._asserts.placement.sharding_text import (
 )
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect, why_unknown
+from faketools._util.first_difference import closure_fields
 from faketools._util.text import brief, describe, device_names
 
 STATIC = ".<static>"
@@ -46,7 +46,7 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.Ref, jax.ShapeDtypeStruct)
 def array_digest(values: NDArray[np.generic]) -> str:
     """Returns a digest of the elements' bytes, whatever their order in memory."""
     is_padded = values.dtype.char in "gG"  # A long double's spare bytes are arbitrary.
-    if is_padded or values.dtype.kind in "OT":  # The others hold pointers.
+    if is_padded or values.dtype.kind in "OT":  # These hold pointers.
         return _text_digest(repr(values.tolist()))
     return _digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
@@ -204,20 +204,16 @@ class Summary:
         elif isinstance(value, tuple | list):
             yield from ((f"[{i}]", item) for i, item in enumerate(value))
         elif isinstance(value, np.ma.MaskedArray):
-            yield from {".data": value.data, ".mask": np.ma.getmaskarray(value)}.items()
+            yield ".data", value.data
+            yield ".mask", np.ma.getmaskarray(value)
         elif isinstance(value, np.ndarray):
             yield ".tolist()", value.tolist()
         elif isinstance(value, PyTreeDef):
-            yield from {
-                STATIC: value.node_data(),
-                ".children": value.children(),
-            }.items()
+            yield STATIC, value.node_data()
+            yield ".children", value.children()
         elif isinstance(value, types.FunctionType):
             yield ".__defaults__", (value.__defaults__, value.__kwdefaults__)
-            cells = value.__closure__ or ()
-            for name, cell in zip(value.__code__.co_freevars, cells, strict=True):
-                with contextlib.suppress(ValueError):  # Not assigned yet.
-                    yield f".<closure>.{name}", cell.cell_contents
+            yield from closure_fields(value).items()
         elif callable(value) and hasattr(value, "__wrapped__"):
             yield ".__wrapped__", value.__wrapped__
         else:

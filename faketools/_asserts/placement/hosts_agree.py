@@ -9,9 +9,8 @@ import jax
 from faketools._asserts.common.assertion import Failure, Misuse, Options, assertion
 from faketools._asserts.placement.digests import ATTRIBUTES, STATIC, Node, Summary
 from faketools._asserts.placement.host_exchange import exchange
-from faketools._asserts.placement.sharding_text import numbered
 from faketools._jax.unknowns import Aspect, why_unknown
-from faketools._util.text import counted, table
+from faketools._util.text import counted, numbered, table
 
 _Row = tuple[str, str]
 

@@ -3,28 +3,28 @@
 import collections
 import functools
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar, Unpack, cast
+from typing import Generic, NamedTuple, TypeVar, Unpack, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Misuse, Options, assertion
+from faketools._asserts.common.leaves import problems_in
 from faketools._asserts.compare import device_copies, mismatches
-from faketools._asserts.compare.device_copies import Copy, Parts
+from faketools._asserts.compare.device_copies import Array, Copy, Parts
 from faketools._asserts.compare.enforce import enforce
 from faketools._asserts.compare.judge import ValueCheck
 from faketools._asserts.compare.rules import Close, checked_tolerance
 from faketools._asserts.placement.readable import why_unreadable
-from faketools._asserts.placement.sharding_text import devices_of, numbered, region_text
+from faketools._asserts.placement.sharding_text import devices_of, region_text
 from faketools._jax.tracers import concrete_array_type
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect
-from faketools._util.text import brief, counted, device_names
+from faketools._util.arguments import is_integer
+from faketools._util.text import brief, counted, device_names, numbered
 
 _PASS_AXIS = (
     "no leaf has a second copy, so nothing would be checked. For pmap-style state, "
@@ -43,8 +43,6 @@ _GATHER_REPLICAS = (
     "or, to compare only this host's, jax.device_get(tree)."
 )
 
-_Array: TypeAlias = "jax.Array | NDArray[np.generic]"
-_Leaf = TypeVar("_Leaf")
 _Holder = TypeVar("_Holder")
 
 
@@ -89,11 +87,11 @@ def assert_replicas_equal(
         AssertionError: ... ['w']  f64[3,2]  replica 2 differs from replicas 0, 1: ...
     """
     rule = Close(checked_tolerance("rtol", rtol), checked_tolerance("atol", atol))
-    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral | None):
+    if not (axis is None or is_integer(axis)):
         raise Misuse(f"axis must be None or an integer, got {brief(axis)}.")
     flat = [without_derivatives(leaf) for leaf in leaves.measured(tree)]
-    if unreadable := _each(flat, lambda leaf: _why_unreadable(leaf, axis)):
-        raise Misuse(str(leaves.failure(tree, unreadable, "cannot be read")))
+    if unreadable := problems_in(flat, lambda leaf: _why_unreadable(leaf, axis)):
+        raise leaves.misuse(tree, unreadable, "cannot be read")
     leaves.refuse_unknown(tree, Aspect.VALUES, Aspect.COPIES)
 
     if axis is None:
@@ -101,7 +99,7 @@ def assert_replicas_equal(
         flat = [leaf if _has_copies(leaf) else None for leaf in flat]
         if all(leaf is None for leaf in flat):
             raise Misuse(_PASS_AXIS)
-        problems = _each(flat, lambda leaf: _odd_devices(rule, leaf))
+        problems = problems_in(flat, lambda leaf: _odd_devices(rule, leaf))
     else:
         problems = _without_replicas(flat, axis)
         flat = [None if i in problems else leaf for i, leaf in enumerate(flat)]
@@ -113,26 +111,21 @@ def assert_replicas_equal(
             )
         traced = {i: x for i, x in enumerate(flat) if isinstance(x, jax.core.Tracer)}
         flat = [None if i in traced else leaf for i, leaf in enumerate(flat)]
-        problems |= _each(flat, lambda leaf: _odd_replicas(rule, leaf, axis))
+        problems |= problems_in(flat, lambda leaf: _odd_replicas(rule, leaf, axis))
         if traced and not problems:
             _check_traced(rule, tree, traced, axis, options)
     if problems:
         between = "devices" if axis is None else "replicas"
         verdict = f"differ between {between} (rtol={rule.rtol:g}, atol={rule.atol:g})"
         raise leaves.failure(tree, dict(sorted(problems.items())), verdict)
-    if unseen := _each(flat, _unseen_devices):
+    if unseen := problems_in(flat, _unseen_devices):
         verdict = "have copies on other hosts"
-        raise Misuse(str(leaves.failure(tree, unseen, verdict, _GATHER_FIRST)))
-    if axis is not None and (local := _each(flat, lambda x: _only_local(x, axis))):
+        raise leaves.misuse(tree, unseen, verdict, _GATHER_FIRST)
+    if axis is not None and (
+        local := problems_in(flat, lambda x: _only_local(x, axis))
+    ):
         verdict = "have replicas on other hosts"
-        raise Misuse(str(leaves.failure(tree, local, verdict, _GATHER_REPLICAS)))
-
-
-def _each(
-    flat: Sequence[_Leaf | None], problem: Callable[[_Leaf], str | None]
-) -> dict[int, str]:
-    found = ((i, problem(leaf)) for i, leaf in enumerate(flat) if leaf is not None)
-    return {i: text for i, text in found if text}
+        raise leaves.misuse(tree, local, verdict, _GATHER_REPLICAS)
 
 
 def _why_unreadable(leaf: object, axis: int | None) -> str | None:
@@ -143,9 +136,9 @@ def _why_unreadable(leaf: object, axis: int | None) -> str | None:
 def _has_copies(leaf: object) -> bool:
     if not isinstance(leaf, jax.Array) or not leaf.size:
         return False
-    sharding = leaf.sharding
-    unreduced = getattr(getattr(sharding, "spec", None), "unreduced", ())
-    terms = math.prod(sharding.mesh.shape[axis] for axis in unreduced)  # type: ignore[attr-defined]
+    sharding, terms = leaf.sharding, 1
+    if isinstance(sharding, jax.NamedSharding):  # The terms of a sum are not copies.
+        terms = math.prod(sharding.mesh.shape[axis] for axis in sharding.spec.unreduced)
     held = math.prod(sharding.shard_shape(leaf.shape)) * sharding.num_devices
     return bool(held > leaf.size * terms)
 
@@ -185,7 +178,7 @@ def _without_replicas(flat: Sequence[object], axis: int) -> dict[int, str]:
     return problems
 
 
-def _has_identical_copies(leaf: _Array) -> bool:
+def _has_identical_copies(leaf: Array) -> bool:
     """A short cut for the usual case: a replicated array that has not drifted."""
     if type(leaf) is not concrete_array_type():  # Keys, or a fake's array.
         return False
@@ -196,7 +189,7 @@ def _has_identical_copies(leaf: _Array) -> bool:
     return all(device_copies.same_bytes(copies[0], each) for each in copies[1:])
 
 
-def _odd_devices(rule: Close, leaf: _Array) -> str | None:
+def _odd_devices(rule: Close, leaf: Array) -> str | None:
     if _has_identical_copies(leaf):
         return None
     found = []
@@ -212,7 +205,11 @@ def _odd_devices(rule: Close, leaf: _Array) -> str | None:
     return found[0] if found else None
 
 
-def _odd_replicas(rule: Close, leaf: _Array, axis: int) -> str | None:
+def _odd_replicas(rule: Close, leaf: Array, axis: int) -> str | None:
+    if isinstance(leaf, np.ma.MaskedArray):
+        if text := _odd_replicas(Close(), np.ma.getmaskarray(leaf), axis):
+            return f"in the mask, {text}"
+        leaf = leaf.data
     axis %= leaf.ndim
     order = axis, *range(axis), *range(axis + 1, leaf.ndim)
     # For each part of a replica, the blocks of replicas that the devices hold.

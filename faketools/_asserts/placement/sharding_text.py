@@ -1,6 +1,6 @@
 """What a sharding means, where it can be known, and how it is shown."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 import jax
@@ -52,13 +52,12 @@ def _from_struct(sharding: Sharding | None) -> Sharding | Unknown:
     if sharding is None:
         return Unknown("this ShapeDtypeStruct has no sharding")
     if isinstance(sharding, NamedSharding):
-        mesh, parts = sharding.mesh, dimensions(sharding.spec)
-        if None in parts:
+        mesh, spec = sharding.mesh, sharding.spec
+        if None in dimensions(spec):
             return Unknown("its spec is partly UNCONSTRAINED")
-        named = {axis for part in parts for axis in part or ()}
         # `eval_shape` fills in the Explicit axes of a mixed mesh, and only those.
         from_eval_shape = isinstance(mesh, AbstractMesh) and mesh.explicit_axes
-        if from_eval_shape and named.isdisjoint(mesh.auto_axes):
+        if from_eval_shape and set(axes_in(spec)).isdisjoint(mesh.auto_axes):
             return _from_type(sharding)
     return sharding
 
@@ -78,6 +77,11 @@ def dimensions(spec: PartitionSpec) -> list[Axes | None]:
     return parts
 
 
+def axes_in(spec: PartitionSpec) -> list[Hashable]:
+    """Returns the mesh axes that `spec` gives to any dimension."""
+    return [axis for part in dimensions(spec) for axis in part or ()]
+
+
 def real_axes(mesh: AnyMesh, axes: Iterable[Hashable]) -> Axes:
     """Leaves out the axes of size 1, which split nothing."""
     return tuple(axis for axis in axes if mesh.shape[axis] > 1)
@@ -85,8 +89,12 @@ def real_axes(mesh: AnyMesh, axes: Iterable[Hashable]) -> Axes:
 
 def split_axes(sharding: NamedSharding) -> Axes:
     """Returns the mesh axes that split some dimension."""
-    axes = (axis for part in dimensions(sharding.spec) for axis in part or ())
-    return real_axes(sharding.mesh, axes)
+    return real_axes(sharding.mesh, axes_in(sharding.spec))
+
+
+def unreduced_axes(sharding: Sharding) -> Set[Hashable]:
+    """Returns the mesh axes whose devices hold the terms of a sum, and not copies."""
+    return sharding.spec.unreduced if isinstance(sharding, NamedSharding) else set()
 
 
 def devices_of(sharding: Sharding) -> list[jax.Device]:
@@ -97,12 +105,8 @@ def devices_of(sharding: Sharding) -> list[jax.Device]:
 
 
 def has_devices(sharding: object) -> bool:
+    """False for a sharding on an abstract mesh."""
     return not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
-
-
-def numbered(noun: str, numbers: Sequence[int]) -> str:
-    """Returns `host 2` or `hosts 0, 1`."""
-    return f"{noun}{'s' * (len(numbers) > 1)} {listing(sorted(numbers))}"
 
 
 def region_text(region: Iterable[tuple[int, int]]) -> str:
@@ -148,6 +152,11 @@ def sharding_text(sharding: Sharding, *, with_devices: bool = False) -> str:
         text = repr(sharding)
     memory = sharding.memory_kind
     return text if memory in (None, "device") else f"{text} in {memory}"
+
+
+def place_text(sharding: Sharding) -> str:
+    """Returns `P('d') on mesh(d=2) of cpu:0, cpu:1`."""
+    return sharding_text(sharding, with_devices=True)
 
 
 def layout_text(layout: Layout) -> str:

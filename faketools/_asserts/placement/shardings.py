@@ -16,11 +16,13 @@ from faketools._asserts.placement.sharding_text import (
     AnyMesh,
     Axes,
     Unknown,
+    axes_in,
     axis_names,
     devices_of,
     dimensions,
     has_devices,
     mesh_text,
+    place_text,
     real_axes,
     sharding_of,
     sharding_text,
@@ -74,6 +76,7 @@ def assert_tree_sharding(
     )
     shardings = list(map(sharding_of, flat))
     usual_mesh = _usual_mesh(shardings)
+    # Most leaves share a few shardings, and comparing them is slow.
     verdicts: dict[Hashable, str | None] = {}
     problems = {}
     for i, (leaf, actual, want) in enumerate(zip(flat, shardings, wanted, strict=True)):
@@ -91,7 +94,7 @@ def assert_tree_sharding(
                 problems[i] = problem
     if any(isinstance(sharding, Unknown) for sharding in shardings):
         verdict = "cannot be shown to have the expected sharding"
-        raise Misuse(str(leaves.failure(tree, problems, verdict, _WHERE_IT_IS_KNOWN)))
+        raise leaves.misuse(tree, problems, verdict, _WHERE_IT_IS_KNOWN)
     if problems:
         verdict = "do not have the expected sharding"
         raise leaves.failure(tree, problems, verdict, *_advice(flat, problems))
@@ -207,7 +210,7 @@ def _sizes_and_shardings(
             shardings.append(sharding)
     if unknown:
         verdict = "cannot be checked"
-        raise Misuse(str(leaves.failure(tree, unknown, verdict, _WHERE_IT_IS_KNOWN)))
+        raise leaves.misuse(tree, unknown, verdict, _WHERE_IT_IS_KNOWN)
     return sizes, shardings
 
 
@@ -271,13 +274,12 @@ def _difference(
         and has_devices(expected)
         and (got == want or actual.device_set != expected.device_set)
     ):
-        got, want = (sharding_text(s, with_devices=True) for s in (actual, expected))
+        got, want = place_text(actual), place_text(expected)
     return f"{got}, expected {want}"
 
 
 def _named_axes(spec: PartitionSpec) -> list[Hashable]:
-    split = [axis for part in dimensions(spec) for axis in part or ()]
-    return [*split, *spec.unreduced, *spec.reduced]
+    return [*axes_in(spec), *spec.unreduced, *spec.reduced]
 
 
 def _same(actual: Sharding, expected: Sharding, rank: int) -> bool:
@@ -347,6 +349,7 @@ def _copies_kept(sharding: NamedSharding, shape: tuple[int, ...], axes: Axes) ->
 
 
 def _unused(sharding: Sharding | None, usual_mesh: AnyMesh | None) -> str:
+    """Says where an unsplit leaf is, and which mesh axes could have split it."""
     mesh: AnyMesh | None
     if isinstance(sharding, NamedSharding):
         mesh, place = sharding.mesh, "replicated"

@@ -3,18 +3,17 @@
 import collections
 import functools
 import math
-import numbers
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeAlias, Unpack
+from typing import Unpack
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from numpy.typing import NDArray
 
 from faketools._asserts.common import leaves
 from faketools._asserts.common.assertion import Misuse, Options, assertion
 from faketools._asserts.compare import device_copies
+from faketools._asserts.compare.device_copies import Array
 from faketools._asserts.compare.rules import widened
 from faketools._asserts.placement.digests import array_digest
 from faketools._asserts.placement.host_exchange import exchange
@@ -24,15 +23,14 @@ from faketools._asserts.placement.sharding_text import (
     axis_names,
     devices_of,
     mesh_text,
-    numbered,
     sharding_text,
     split_axes,
 )
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect
-from faketools._util.text import brief, counted, listing
+from faketools._util.arguments import is_integer
+from faketools._util.text import brief, counted, listing, numbered
 
-_Array: TypeAlias = "jax.Array | NDArray[np.generic]"
 # The id of a device or the number of a slice, a part of that slice, and a digest.
 _Piece = tuple[int, str, str]
 
@@ -104,7 +102,7 @@ def assert_shards_differ(
 
 
 def _checked_axis(axis: object) -> Axes | int:
-    if isinstance(axis, numbers.Integral) and not isinstance(axis, bool):
+    if is_integer(axis):
         return int(axis)
     names = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if names and all(isinstance(n, str) and names.count(n) == 1 for n in names):
@@ -115,21 +113,20 @@ def _checked_axis(axis: object) -> Axes | int:
     )
 
 
-def _checked_arrays(tree: object, along: Axes | int) -> dict[int, _Array]:
+def _checked_arrays(tree: object, along: Axes | int) -> dict[int, Array]:
     """Returns the leaves that have elements, by position."""
-    flat = map(without_derivatives, leaves.measured(tree))
-    arrays = {i: leaf for i, leaf in enumerate(flat) if leaf is not None}
+    flat = [without_derivatives(leaf) for leaf in leaves.measured(tree)]
     leaves.refuse_unknown(tree, Aspect.VALUES, Aspect.COPIES)
     if not isinstance(along, int):
         leaves.refuse_unknown(tree, Aspect.SHARDING)
-    found = {
-        i: why_unreadable(x) or _why_no_shards(x, along) for i, x in arrays.items()
-    }
-    if problems := {i: text for i, text in found.items() if text}:
-        raise Misuse(str(leaves.failure(tree, problems, "cannot be checked")))
-    if not any(array.size for array in arrays.values()):
+    if problems := leaves.problems_in(
+        flat, lambda x: why_unreadable(x) or _why_no_shards(x, along)
+    ):
+        raise leaves.misuse(tree, problems, "cannot be checked")
+    arrays = {i: leaf for i, leaf in enumerate(flat) if leaf is not None and leaf.size}
+    if not arrays:
         raise Misuse("the tree has no elements, so nothing would be checked.")
-    return {i: array for i, array in arrays.items() if array.size}
+    return arrays
 
 
 def _named_sharding(leaf: object) -> NamedSharding | None:
@@ -155,7 +152,7 @@ def _why_no_shards(leaf: object, along: Axes | int) -> str | None:
     return None
 
 
-def _slice_pieces(array: _Array, axis: int) -> list[_Piece]:
+def _slice_pieces(array: Array, axis: int) -> list[_Piece]:
     """Returns the digests of what this host holds of each slice."""
     pieces: list[_Piece] = []
     for region, copies in device_copies.read(array).items():
@@ -170,7 +167,7 @@ def _slice_pieces(array: _Array, axis: int) -> list[_Piece]:
     return pieces
 
 
-def _device_pieces(array: _Array) -> list[_Piece]:
+def _device_pieces(array: Array) -> list[_Piece]:
     """Returns the digest of what each of this host's devices holds."""
     assert isinstance(array, jax.Array)
     pieces: list[_Piece] = []
@@ -192,7 +189,7 @@ def _device_pieces(array: _Array) -> list[_Piece]:
     return pieces
 
 
-def _with_one_zero(values: NDArray[np.generic]) -> NDArray[np.generic]:
+def _with_one_zero(values: np.ndarray) -> np.ndarray:
     """Gives 0.0 and -0.0 the same bytes, and likewise all NaNs."""
     values = widened(values)
     if values.dtype.kind not in "fc":

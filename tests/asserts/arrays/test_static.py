@@ -79,7 +79,10 @@ FAILING = {
         ({"w": X}, 0, "dict is not"), (X, 1, "has rank 2"), (X, None, "must be"),
         (X, [[2]], "must be"), (X, ..., "must be"), (X, np.array([2]), "must be"),
     ],
-    "size": [(None, 1, "not an array"), (X, 0, "has size 6"), (X, None, "nothing")],
+    "size": [
+        (None, 1, "not an array"), (X, 0, "has size 6"), (X, None, "nothing"),
+        (X, ..., "nothing"),
+    ],
     "type": [
         (None, float, "not an array"), ("float32", float, "not an array"),
         (X, int, "float32, expected int"), (SPEC, jnp.float32, "bfloat16"),

@@ -130,6 +130,15 @@ def test_axis_also_sees_drifted_copies(line, failure):
     assert "copy on cpu:2" in failure(ft.assert_replicas_equal, x, axis=0)
 
 
+def test_masks_and_masked_elements_are_compared():
+    same, other = [[1, 2], [1, 2]], [[1, 2], [1, 3]]
+    ft.assert_replicas_equal(np.ma.array(same, mask=[[0, 1], [0, 1]]), axis=0)
+    with pytest.raises(AssertionError, match="in the mask, replica 1 differs"):
+        ft.assert_replicas_equal(np.ma.array(same, mask=[[0, 0], [0, 1]]), axis=0)
+    with pytest.raises(AssertionError, match="3 vs 2"):
+        ft.assert_replicas_equal(np.ma.array(other, mask=[[0, 1], [0, 1]]), axis=0)
+
+
 def test_leaves_that_are_not_stacked(failure):
     tree = {"a": np.ones(4), "b": np.ones((4, 2)), "c": np.ones(3), "d": 1.0}
     text = failure(ft.assert_replicas_equal, tree, axis=0)

@@ -122,7 +122,7 @@ def adapted(current_sink: _SinkFinder) -> Iterator[None]:
 
 @functools.cache
 def _wrappers(current_sink: _SinkFinder) -> tuple[Wrapper, ...]:
-    """They stay the same from call to call, and so do the rules that JAX caches by."""
+    """Cached, since new wrappers would be new rules, which miss in JAX's caches."""
     wrappers = _run, _lower, _shard_map_rule
     return tuple(functools.partial(each, current_sink) for each in wrappers)
 

@@ -18,9 +18,8 @@ Mask = Array | bool
 
 def surely_holds(rule: rules.Rule, operands: list[Array]) -> Mask:
     """Takes traced or NumPy arrays that broadcast together; returns a traced mask."""
-    if not any(isinstance(x, np.ndarray) for x in operands) and is_key_dtype(
-        operands[0].dtype
-    ):
+    all_traced = not any(isinstance(x, np.ndarray) for x in operands)
+    if all_traced and is_key_dtype(operands[0].dtype):
         words = list(map(jax.random.key_data, operands))
         return words[0] == words[-1]
     if not all(_is_numeric(x.dtype) for x in operands):

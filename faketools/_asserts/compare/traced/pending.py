@@ -44,6 +44,7 @@ def _patches(_: None) -> Iterator[None]:
 
 
 _PATCHES = SharedPatch(_patches)
+# Never closed. It keeps its changes from being undone by the garbage collector.
 _for_good = contextlib.ExitStack()
 
 Order = tuple[float, ...]
@@ -77,6 +78,7 @@ class PendingFailures:
             _uncollected[self] = None
 
     def has_failed(self, *, wait: bool = False) -> bool:
+        """Reads the results that have arrived, or with `wait` all of them."""
         while True:
             with _lock:
                 if not self._results or not (wait or _is_ready(self._results[0])):
@@ -143,6 +145,7 @@ class CallSlot:
                 self.runs = []
 
     def mark(self) -> int:
+        """Returns what keeps this slot's traces apart from others in jit's cache."""
         return 2 * self.number + (not assertions.enabled)
 
 
@@ -218,6 +221,7 @@ def _is_ready(error: Error) -> bool:
 def _current_sink() -> checkify.Sink | None:
     if (slot := current_slot()) is None:
         return None
+    # By the time that a check fails, the slot may point at another call's failures.
     return lambda key, error: slot.failures.add_error(key, error)
 
 

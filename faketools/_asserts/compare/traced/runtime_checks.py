@@ -66,6 +66,8 @@ class Origin(NamedTuple):
 
 
 class RuntimeCheck(Protocol):
+    """A check that `insert` can put into a program."""
+
     @property
     def after_run(self) -> Callable[[], None] | None:
         """What the thread that starts a program with this check calls next."""
@@ -132,6 +134,7 @@ class _AfterRun(NamedTuple):
     call: Callable[[], None]
 
 
+# Never closed. It keeps its changes from being undone by the garbage collector.
 _for_good = contextlib.ExitStack()
 
 
@@ -254,7 +257,7 @@ def _lower_loop(
             start = tested(list(values[second:]))
             return jax.lax.while_loop(lambda state: state[0], turn, start)[1]
 
-    if not params["cond_jaxpr"].out_avals[0].shape:
+    if not test_jaxpr.out_avals[0].shape:
         return mlir.lower_fun(loop)(ctx, *operands)
     # Under vmap, JAX itself repeats the test in the body. Only the last one is missing.
     results = original(ctx, *operands, **params)
@@ -360,6 +363,7 @@ def _encoded(x: jax.Array) -> jax.Array:
 
 
 def _decoded(words: jax.Array, dtype: object, shape: tuple[int, ...]) -> np.ndarray:
+    """Undoes `_encoded` on the host. Each key becomes one void element."""
     array = np.asarray(words)
     if not isinstance(dtype, np.dtype):
         dtype = np.dtype(f"V{array.itemsize * np.prod(array.shape[len(shape) :])}")

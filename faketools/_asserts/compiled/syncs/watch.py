@@ -9,6 +9,7 @@ from jax.sharding import Sharding
 
 from faketools._asserts.compiled.syncs import buffer_protocol
 from faketools._asserts.compiled.syncs.readers import reading_method
+from faketools._asserts.placement.sharding_text import unreduced_axes
 from faketools._jax.compiled.callbacks import functions_behind, host_callbacks
 from faketools._jax.compiled.fake_programs import replica_slices
 from faketools._jax.hooks import host_sync, launching, transfers
@@ -69,7 +70,10 @@ def _is_stand_in(array: object) -> bool:
 def _on_device_put(
     put: Wrapper, array: object, aval: object, target: object, copy: object
 ) -> object:
-    """A fake moves its arrays in its own way. JAX's reads of real ones are seen."""
+    """Notes the read that JAX would make to cut a fake's array into other shards.
+
+    For a real array JAX does make it, and `_on_read` hears of it directly.
+    """
     result = put(array, aval, target, copy)
     if isinstance(target, jax.Device):
         target = single_device_sharding(target)
@@ -79,20 +83,20 @@ def _on_device_put(
         if _is_stand_in(data) and _is_moved_by_the_host(array.sharding, target):
             held = list(array.sharding.devices_indices_map(array.shape).values())
         wanted = target.addressable_devices_indices_map(array.shape) if held else {}
-        if len(held) > 1 and not _regions(wanted.values(), array.shape) <= _regions(
-            held, array.shape
-        ):
+        new = _regions(wanted.values(), array.shape) - _regions(held, array.shape)
+        if len(held) > 1 and new:
             _on_read(array, "device_put")
     return result
 
 
 def _is_moved_by_the_host(source: Sharding, target: Sharding) -> bool:
-    """If so, JAX copies whole shards, or else reads the array and cuts it anew.
+    """Whether JAX moves an array from Python, by whole shards or by cutting it anew.
 
-    It runs a program to sum unreduced parts, or to change the order of the devices.
+    It runs a program instead to sum unreduced parts, or to reorder the same devices.
     """
     return not (
-        any(getattr(getattr(s, "spec", ()), "unreduced", ()) for s in (source, target))
+        unreduced_axes(source)
+        or unreduced_axes(target)
         or (
             source.device_set == target.device_set
             and source._internal_device_list != target._internal_device_list
