@@ -92,12 +92,19 @@ def _parsed(name: str, slices: int) -> Hardware:
         if family in GPUS and match[2]:
             return _gpu_pod(GPUS[family], int(match[2]), slices, f"{family}-")
     if match := re.fullmatch(r"(.+\.\w+):(\d{1,9})", name):
-        description = pathlib.Path(match[1]).read_text(errors="replace")
-        if "gpu_device_info" not in description:
-            raise ValueError(
-                f"{match[1]} does not describe a GPU. Give the file "
-                "*gpu_target_config.pbtxt that XLA_FLAGS=--xla_dump_to=DIR writes."
+        path = pathlib.Path(match[1])
+        advice = (
+            "Give the file *gpu_target_config.pbtxt that XLA_FLAGS=--xla_dump_to=DIR "
+            "writes."
+        )
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"the pod {name!r} needs a description of its GPU, but there is no "
+                f"file {path.absolute()}. {advice}"
             )
+        description = path.read_text(errors="replace")
+        if "gpu_device_info" not in description:
+            raise ValueError(f"{path} does not describe a GPU. {advice}")
         return _gpu_pod(_described(description), int(match[2]), slices, f"{match[1]}:")
     raise ValueError(
         f"there is no pod called {brief(name)}. Give a kind and a size, as "

@@ -56,7 +56,7 @@ def test_an_nvlink_domain_is_a_slice(name, slices, per_host):
         ("v9-8", {}, ValueError, "no pod called 'v9-8'.* v5e, v5p"),
         ("", {}, ValueError, "no pod called"),
         (8, {}, TypeError, "name must be text"),
-        (f"{__file__}x:8", {}, FileNotFoundError, "test_names"),
+        (f"{__file__}x:8", {}, FileNotFoundError, "no file .*pyx. Give the file"),
         (f"{math.__name__}:8", {}, ValueError, "no pod called"),
         ("v5e-8", {"slices": 0}, ValueError, "slices must be from 1"),
         ("v5p-8192", {"slices": 17}, ValueError, "more than the 65536"),
