@@ -6,6 +6,7 @@ platforms share, and which needs no devices.
 
 import contextlib
 import functools
+import json
 import re
 import threading
 from typing import Any
@@ -27,6 +28,7 @@ _CONSTRAINED_BFLOAT16 = re.compile(r"sdy\.sharding_constraint .*: tensor<bf16>")
 
 _lock = threading.Lock()
 _with_devices: list[Client] = []
+_COST_ESTIMATE = re.compile(r'"cost_estimate": *(\{.*?\})')
 _REDUCES_BY_XOR = re.compile(r'"stablehlo.all_reduce".*\n.*\n.*stablehlo\.xor')
 
 
@@ -52,7 +54,16 @@ class Partitioned:
     def cost_analysis(self) -> dict[str, float]:
         """XLA's executable answers this only once it is loaded on devices."""
         [module] = self._executable.hlo_modules()
-        return dict(private.cost_analysis(_client(many=False), module))
+        costs = dict(private.cost_analysis(_client(many=False), module))
+        # A TPU takes a kernel's own estimate. A CPU has counted -1 flops and bytes.
+        for given in map(json.loads, _COST_ESTIMATE.findall(self.get_hlo_text())):
+            for name, amount in (
+                ("flops", given["flops"] + 1),
+                ("bytes accessed", given["bytes_accessed"] + 1),
+                ("transcendentals", given["transcendentals"]),
+            ):
+                costs[name] = costs.get(name, 0.0) + amount
+        return costs
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executable, name)

@@ -204,6 +204,16 @@ def test_a_read_out_of_bounds_gives_nan(start, valid, simulated):
     assert np.isnan(found[valid:]).all()
 
 
+@pytest.mark.parametrize(("dtype", "poison"), [("int8", -128), ("uint32", 2**31)])
+def test_poisoned_memory_holds_what_a_tpu_puts_there(dtype, poison):
+    def kernel(out):
+        pl.run_scoped(lambda new: out.set(new[...]), pltpu.VMEM(out.shape, dtype))
+
+    with pl.enable_poison_buffers(True):
+        found = pl.pallas_call(kernel, jax.ShapeDtypeStruct((32, 128), dtype))()
+    np.testing.assert_array_equal(found, poison)
+
+
 def test_an_empty_reference_is_not_zero():
     def kernel(out):
         out[...] = jax.empty_ref(TILE, memory_space=pltpu.VMEM)[...]
@@ -347,6 +357,43 @@ def test_a_kernel_copies_between_devices(shape, names, axis):
     np.testing.assert_array_equal(twice(ROWS), wanted)
 
 
+def test_a_device_id_follows_the_order_of_this_meshs_axes():
+    def across(first, second):
+        shift = copy_by_dma(
+            (8, 128), lambda: (lax.axis_index(first), 1 - lax.axis_index(second))
+        )
+        return on_each(shift, (2, 2), (first, second))
+
+    wanted = np.roll(ROWS.reshape(2, 16, 128), 8, 1).reshape(ROWS.shape)
+    for run in [across("x", "y"), across("y", "x")]:
+        np.testing.assert_array_equal(run(ROWS), wanted)
+
+
+def test_the_axis_of_a_vmap_is_no_axis_of_devices():
+    x = ROWS.reshape(4, 8, 128)
+    copy = jax.vmap(copy_by_dma((8, 128), None), axis_name="batch")
+    np.testing.assert_array_equal(copy(x), x)
+
+
+def test_a_copy_selects_its_source_and_its_semaphore():
+    def kernel(x, y, z, out, done):
+        @pl.loop(0, 3)
+        def _(i):
+            source = pl.select_ref(i, x.at[0], pl.select_ref(i - 1, y, z), x.at[2])
+            semaphore = pl.select_ref(i - 1, done.at[0], done.at[1])
+            pltpu.async_copy(source, out.at[i], semaphore).wait()
+
+    x = ROWS[:24].reshape(3, 8, 128)
+    call = pl.pallas_call(kernel, x, scratch_shapes=[pltpu.SemaphoreType.DMA((2,))])
+    np.testing.assert_array_equal(call(x, -x[0], x[1]), [x[0], -x[0], x[2]])
+
+
+def test_a_kernel_that_talks_on_only_some_devices_is_named():
+    shift = copy_by_dma((8, 128), lambda: (lax.axis_index("x"),))
+    run = on_each(lambda x: lax.cond(lax.axis_index("x") < 2, shift, lambda x: x, x))
+    fails(r"at \S*/kernels.py:\d+ in copy_by_dma.<locals>.kernel, but", run, ROWS)
+
+
 def test_a_copy_to_a_device_that_does_not_exist_raises():
     shift = copy_by_dma((8, 128), lambda: (lax.axis_index("x") - 1,))
     fails("device_id is -1, but the mesh has 4 devices", on_each(shift), ROWS)
@@ -422,6 +469,29 @@ def test_what_cannot_be_run_says_why():
 
     with pytest.raises(NotImplementedError, match=r"kernel at .*own generator"):
         pl.pallas_call(kernel, TILE)()
+
+
+def test_a_semaphore_that_the_simulator_cannot_keep_or_read_is_refused():
+    def read(out, semaphore):
+        pl.semaphore_signal(semaphore, device_id=(lax.axis_index("x"),))
+        out[...] = jnp.full((8, 128), pl.semaphore_read(semaphore), "f")
+
+    kind, place = pltpu.SemaphoreType.REGULAR, pltpu.SEMAPHORE
+    with pytest.raises(NotImplementedError, match=r"lacks pl\.semaphore_read"):
+        on_each(lambda _: pl.pallas_call(read, TILE, scratch_shapes=[kind])())(ROWS)
+    spec = pl.BlockSpec(memory_space=place)
+    keep = pl.pallas_call(lambda s: pl.semaphore_signal(s), kind(()), out_specs=spec)
+    with pytest.raises(NotImplementedError, match="no semaphore outlives a kernel"):
+        jax.jit(keep)()
+
+
+def test_cost_analysis_adds_a_kernels_own_estimate():
+    estimate = pl.CostEstimate(flops=500, transcendentals=7, bytes_accessed=90)
+    call = pl.pallas_call(_double, TILE, cost_estimate=estimate)
+    costs = jax.jit(lambda x: call(call(x)) + 1).lower(TILE).compile().cost_analysis()
+    assert costs["flops"] == 2 * 500 + 1024
+    assert costs["transcendentals"] == 2 * 7
+    assert costs["bytes accessed"] == 2 * 90 + 2 * 4096
 
 
 def test_refusals_are_jaxs_own_at_the_users_line():

@@ -80,6 +80,12 @@ class Kernel:
         return any(map(_names_a_device, self.equations))
 
     @property
+    def first_contact(self) -> Equation | None:
+        """Where it first talks to another device, or else asks for its position."""
+        asking = (e for e in self.equations if e.primitive.name == "axis_index")
+        return next(filter(_names_a_device, self.equations), next(asking, None))
+
+    @property
     def devices(self) -> int:
         """How many the map around it has."""
         shardings = (meshes.sharding_in_type(v.aval) for v in self.body.invars)
@@ -99,7 +105,7 @@ class Kernel:
 
 
 def _names_a_device(equation: Equation) -> bool:
-    operands, params = range(len(equation.invars)), equation.params
+    operands, params = equation.invars, equation.params
     if equation.primitive.name == "dma_start":
         return jax.tree.unflatten(params["tree"], operands)[-1] is not None
     if equation.primitive.name == "semaphore_signal":

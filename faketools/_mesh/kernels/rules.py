@@ -141,7 +141,9 @@ def _for_a_map(platform: str, equation: Equation) -> Equation:
     avals = tuple(jax.core.ShapedArray((*rows, *a.shape), a.dtype) for a in own)
 
     def call(*args: jax.Array) -> list[jax.Array]:
-        with source_info_util.user_context(equation.source_info.traceback):
+        # Devices that diverge here are reported at this line.
+        source = (kernel.first_contact or equation).source_info
+        with source_info_util.user_context(source.traceback):
             results: list[jax.Array] = _in_a_map_p.bind(
                 lax.axis_index(others) if others else 0,
                 *(lax.all_gather(x, together) if together else x for x in args),

@@ -37,6 +37,7 @@ from faketools._mesh.kernels import steps
 from faketools._mesh.kernels.faults import garbage
 from faketools._mesh.kernels.kernel import Kernel
 from faketools._mesh.kernels.plain import in_this_thread
+from faketools._mesh.kernels.selections import with_selections
 from faketools._mesh.kernels.waits import Barriers, Waits, on_core
 from faketools._replicas.core.grid import Grid
 
@@ -79,6 +80,22 @@ def _plain_aval(aval: Aval) -> jax.core.ShapedArray:
 def _plain_type(aval: Aval, skip: int = 0) -> jax.ShapeDtypeStruct:
     array = meshes.of_array(aval)
     return jax.ShapeDtypeStruct(array.shape[skip:], array.dtype)
+
+
+@contextlib.contextmanager
+def _only_axes(sizes: dict[Hashable, int]) -> Iterator[None]:
+    """A simulator numbers its devices by all the bound axes, in their order.
+
+    So a vmap's axis must go. And JAX reuses any earlier binding of the same axes, in
+    whatever order, so the order is put into a field that JAX does compare.
+    """
+    before = private.get_axis_env()
+    marked = private.no_axes.add_spmd_axis_names([tuple(sizes)])
+    private.trace_ctx.set_axis_env(marked.extend_pure(sizes.items()))
+    try:
+        yield
+    finally:
+        private.trace_ctx.set_axis_env(before)
 
 
 def _unwritten(
@@ -133,9 +150,10 @@ class _Simulation:
         has_rows = bool(self._axes)
         with (
             meshes.no_mesh(),  # So the kernel asks the default device what it is.
-            private.extend_axis_env_nd(self._axes.items()),
+            _only_axes(self._axes),
             wrapped(Names.io_callback, in_this_thread(self._emit_step)),
             wrapped(Names.unwritten_in_simulator, in_this_thread(_unwritten)),
+            wrapped(Names.simulate_jaxpr, in_this_thread(with_selections)),
         ):
             own = [_plain_type(aval, skip=has_rows) for aval in avals]
             jaxpr = jax.make_jaxpr(self._interpret)(*own)
@@ -270,6 +288,10 @@ def _tpu_simulator(kernel: Kernel, chip: Chip) -> tuple[Wrapper, int]:
         for dim in block.block_shape
     ):
         raise NotImplementedError("the TPU's simulator ignores the padding of a block")
+    if any("sem" in str(aval.dtype) for aval in params["out_avals"]):
+        raise NotImplementedError("no semaphore outlives a kernel in JAX's simulator")
+    if kernel.uses("semaphore_read"):
+        raise NotImplementedError("JAX's simulator lacks pl.semaphore_read")
     if params["mesh"] is not None:
         if type(params["mesh"]).__name__ != "TensorCoreMesh":
             raise NotImplementedError("JAX has no interpreter for a SparseCore")
