@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Unpack, cast
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
@@ -22,6 +23,7 @@ from faketools._asserts.placement.sharding_text import (
 )
 from faketools._jax.compiled import buffers, executables, shared_buffers
 from faketools._jax.compiled.layouts import stored_layout
+from faketools._jax.releases import partitions
 from faketools._jax.unknowns import Aspect
 from faketools._programs.state_pairs import same_type, state_pairs
 from faketools._util.arguments import is_integer, one_or_several
@@ -188,7 +190,7 @@ class Donation:
 
     def _moved_first(self, i: int) -> str | None:
         """Says where the call copies an array, if it cannot take it as it lies."""
-        leaf, taken = self.given[i], self._formats[0][i]
+        leaf, taken = self.given[i], self.formats[0][i]
         if not isinstance(leaf, jax.Array):
             return None  # It takes no memory on a device before the call.
         sharding = cast(Sharding, taken.sharding)
@@ -279,12 +281,31 @@ class Donation:
         return leaves.paths(self.call.stage.out_info)
 
     @functools.cached_property
-    def _formats(self) -> tuple[list[Format], list[Format]]:
-        return executables.formats(self.compiled)
+    def formats(self) -> tuple[list[Format], list[Format]]:
+        """Those of the arguments, and of the results."""
+        taken, returned = executables.formats(self.compiled)
+        return (
+            list(map(_as_passed, taken, self._infos)),
+            list(map(_as_passed, returned, self._results)),
+        )
 
     @functools.cached_property
     def _shardings(self) -> list[list[Sharding]]:
         """Those of the arguments, with None for an unused one, and of the results."""
         return [
-            [cast(Sharding, each.sharding) for each in side] for side in self._formats
+            [cast(Sharding, each.sharding) for each in side] for side in self.formats
         ]
+
+
+def _as_passed(stored: Format, value: jax.ShapeDtypeStruct) -> Format:
+    """JAX 0.12 stores an array with a leading axis for each axis it is unreduced on."""
+    layout, sharding = stored.layout, stored.sharding
+    if not (isinstance(layout, Layout) and isinstance(sharding, jax.NamedSharding)):
+        return stored
+    extra = len(layout.major_to_minor) - len(value.shape)
+    if extra <= 0 or jnp.issubdtype(value.dtype, jax.dtypes.extended):
+        return stored
+    parts = partitions(sharding.spec)
+    spec = sharding.spec.update(partitions=parts[extra:], unreduced=set(parts[:extra]))
+    order = tuple(axis - extra for axis in layout.major_to_minor if axis >= extra)
+    return Format(layout.update(major_to_minor=order), sharding.update(spec=spec))

@@ -25,7 +25,6 @@ from faketools._asserts.placement.sharding_text import (
     place_text,
     same_place,
 )
-from faketools._jax.compiled import executables
 from faketools._jax.compiled.layouts import is_plain, row_major, stored_layout
 from faketools._jax.tracing import without_derivatives
 from faketools._jax.unknowns import Aspect
@@ -215,9 +214,8 @@ def _check_preserved(donation: Donation) -> None:
         "change their weak type",
         "The next call compiles again. Give the state a dtype when you make it.",
     )
-    compiled = donation.compiled
-    leaves.refuse_unknown(compiled, Aspect.SHARDING, Aspect.LAYOUT)
-    taken, returned = executables.formats(compiled)
+    leaves.refuse_unknown(donation.compiled, Aspect.SHARDING, Aspect.LAYOUT)
+    taken, returned = donation.formats
     changes = {}
     for i in donated:
         result = returned[donation.result_of[i]]

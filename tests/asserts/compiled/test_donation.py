@@ -225,3 +225,21 @@ def test_leaves_that_share_their_shards(fake, how, failure):
             nu = jax.device_put(mu if how == "put again" else source, whole)
         text = failure(ft.assert_donated, donating(add_one), [mu, nu], argnums=0)
         assert "shares its buffer" in text
+
+
+@pytest.mark.fake_mesh(4)
+def test_unreduced_gradients_are_judged_in_their_own_shape(lost, failure):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "m"))):
+        w = jnp.ones((8, 8), out_sharding=P("d", "m"))
+        w = jax.reshard(w, P(None, "m", reduced={"d"}))
+        x = jnp.ones((4, 8), out_sharding=P("d"))
+        gradient = jax.grad(lambda w, x: jnp.sin(x @ w).sum())
+        total = jax.jit(gradient)(w, x)
+        accumulate = donating(lambda total, w, x: total + gradient(w, x))
+        ft.assert_donated(accumulate, total, w, x, argnums=0)
+        ft.assert_layout_preserved(accumulate, total, w, x)
+
+        text = lost(donating(lambda total: jax.reshard(total, P("d", "m"))), total)
+        assert "128 B  goes in P(None, 'm', unreduced={'d'})" in text
+        text = failure(ft.assert_max_memory, accumulate, total, w, x, limit=1)
+        assert "P(None, 'm', reduced={'d'})" in text
