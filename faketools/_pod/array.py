@@ -23,9 +23,10 @@ from faketools._jax.unknowns import Aspect
 from faketools._pod import runs
 from faketools._pod.account import Account
 from faketools._pod.compilers import clients
-from faketools._pod.device_memory import Allocation, Devices
+from faketools._pod.device_memory import Allocation, Devices, Hold
 from faketools._pod.known import made_up
 from faketools._pod.known.values import Data, DryArray, Value, is_small
+from faketools._programs.memory import placement_text
 from faketools._util.frames import user_location
 from faketools._util.text import array_name
 
@@ -70,10 +71,11 @@ class PodArray(DryArray, made_up.KeepsTheMark):
         if missing:
             size = 0 if buffers.in_host_memory(sharding) else self.shard_bytes
             name = f"{array_name(aval.dtype, aval.shape)} "
-            name += buffers.sharding_text(sharding)
+            name += placement_text(sharding)
             for part in self.allocations:  # Shards now go by the name of the whole.
                 part.array = name
             self.allocations += (run.allocate(missing, size, name),)
+        self._hold = Hold(self.allocations, devices_of(sharding))
         _live[id(self)] = self
 
     @property
@@ -162,6 +164,8 @@ class PodArray(DryArray, made_up.KeepsTheMark):
         ]
 
     def _value_on(self, device: jax.Device) -> Value | None:
+        if getattr(self._sharding, "spec", jax.P()).unreduced:
+            return None  # How it is divided into parts is not known.
         if self.value is None or self.is_fully_replicated:
             return self.value
         index = self._sharding.devices_indices_map(self.shape)[device]

@@ -23,6 +23,7 @@ class Allocation:
         self.array, self.made_at = array, made_at
         self.freed = False
         self.memory: DeviceMemory | None = None
+        self.holds: list[Devices] = []
 
     def free(self) -> None:
         self.freed = True
@@ -34,6 +35,27 @@ class Allocation:
             memory.released.append((self.devices, self.size))
 
     __del__ = release
+
+    def keep_only_what_is_held(self) -> None:
+        if self.memory is not None and self.holds and self.devices not in self.holds:
+            kept = Devices().union(*(self.devices & each for each in list(self.holds)))
+            if len(kept) < len(self.devices):
+                self.memory.released.append((self.devices - kept, self.size))
+                self.devices = kept
+
+
+class Hold:
+    """An array's use of allocations. One that outlives the others may use only part."""
+
+    def __init__(self, allocations: Sequence[Allocation], devices: Devices) -> None:
+        self._allocations, self._devices = allocations, devices
+        for each in allocations:
+            each.holds.append(devices)
+
+    def __del__(self) -> None:
+        for each in self._allocations:
+            each.holds.remove(self._devices)
+            each.keep_only_what_is_held()
 
 
 class DeviceMemory:
@@ -86,5 +108,6 @@ class DeviceMemory:
 
     def _where(self, devices: Devices) -> npt.NDArray[np.intp]:
         if devices not in self._positions:
-            self._positions[devices] = np.sort([self._position[d] for d in devices])
+            positions = sorted(self._position[d] for d in devices)
+            self._positions[devices] = np.array(positions, np.intp)
         return self._positions[devices]

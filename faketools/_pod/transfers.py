@@ -138,7 +138,10 @@ def _placed(
         if same_shards and layout in (None, x.layout):
             layout = x.layout
             in_place = before.memory_kind == sharding.memory_kind
-            in_place &= devices_of(before) <= devices_of(sharding)
+            if before.is_fully_replicated:  # Each device that has a copy keeps it.
+                in_place &= not devices_of(before).isdisjoint(devices_of(sharding))
+            else:
+                in_place &= devices_of(before) <= devices_of(sharding)
             # `donate=True` is only a permission: real devices keep the source too.
             if in_place and copy.name != "ALWAYS_COPY":
                 shared = x.allocations

@@ -235,3 +235,16 @@ def test_device_put_with_donation_deletes_what_real_jax_deletes(pod_of, target):
         expected = deleted()
     with pod_of(4):
         assert deleted() == expected
+
+
+def test_gradients_can_stay_unreduced(pod):
+    with jax.set_mesh(
+        jax.sharding.Mesh(jax.devices(), "d", (jax.sharding.AxisType.Explicit,))
+    ):
+        w = jnp.ones((8, 16), out_sharding=jax.P(None, "d"))
+        w = jax.reshard(w, jax.P(reduced={"d"}))
+        x = jnp.ones((16, 8), out_sharding=jax.P("d"))
+        gradient = jax.jit(jax.grad(lambda w, x: jnp.sin(x @ w).sum()))
+        parts = gradient(w, x)
+        assert parts.sharding.spec.unreduced == {"d"}
+        assert {shard.data.shape for shard in parts.addressable_shards} == {(8, 16)}

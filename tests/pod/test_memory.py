@@ -185,3 +185,30 @@ def test_a_programs_arrays_on_the_host_take_no_device_memory(pod, on, make):
     program = pod.programs[-1]
     assert in_use() == 0
     assert 6 * GIB <= program.temporary_bytes == program.peak_bytes < 13 * GIB
+
+
+def test_a_device_keeps_its_copy_of_what_is_replicated(pod_of):
+    with pod_of(4):
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P())
+        make = jax.jit(lambda: jnp.ones(GIB // 4), out_shardings=everywhere)
+        used = lambda: [d.memory_stats()["bytes_in_use"] // GIB for d in jax.devices()]
+        whole = make()
+        alone = jax.device_put(whole, jax.devices()[2])
+        assert used() == [1, 1, 1, 1]
+        del whole
+        assert used() == [0, 0, 1, 0]
+
+        whole = make()
+        alone = jax.device_put(whole, jax.devices()[2])
+        jax.jit(jnp.sin, donate_argnums=0)(whole)
+        assert alone.is_deleted()
+
+
+def test_an_array_joined_from_shards_is_freed_shard_by_shard(on, make):
+    x = make(1)
+    pieces = [shard.data + 1 for shard in x.addressable_shards]
+    x = jax.make_array_from_single_device_arrays(x.shape, x.sharding, pieces)
+    kept = x.addressable_data(0)
+    del x, pieces
+    used = [d.memory_stats()["bytes_in_use"] for d in jax.local_devices()]
+    assert (sum(used), max(used)) == (kept.nbytes, kept.nbytes)
