@@ -72,7 +72,8 @@ def _assemble(
         return MeshArray(source[0].buffer, label)
     indices = label.sharding.devices_indices_map(aval.shape)
     whole = np.empty(aval.shape, aval.dtype)
-    piece_on = dict(zip(devices, pieces, strict=True))
+    # To read a piece itself would count as the program's host sync.
+    piece_on = dict(zip(devices, map(buffer_of, pieces), strict=True))
     first_at: dict[tuple[int | None, ...], jax.Array] = {}
     differing = {}
     with jax.transfer_guard_device_to_host("allow"):  # Real devices would move nothing.
@@ -86,9 +87,14 @@ def _assemble(
                 if copy.tobytes() != whole[index].tobytes():
                     differing[device] = copy
     label = label._replace(unknown=unknown_about(*pieces) - {Aspect.SHARDING})
-    array = from_host(whole, aval.weak_type, label, special_layout(pieces[0]))
-    if differing:
-        _keep_copies(cast(MeshArray, array), whole, differing)
+    are_in_place = all(
+        isinstance(piece, jax.Array) and piece.sharding.device_set == {device}
+        for piece, device in zip(pieces, devices, strict=True)
+    )
+    with jax.transfer_guard("allow") if are_in_place else contextlib.nullcontext():
+        array = from_host(whole, aval.weak_type, label, special_layout(pieces[0]))
+        if differing:
+            _keep_copies(cast(MeshArray, array), whole, differing)
     return array
 
 

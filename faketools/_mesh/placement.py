@@ -12,7 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from faketools._hardware.devices import StandIn, buffer_sharding, on_stand_ins
+from faketools._hardware.devices import (
+    StandIn,
+    buffer_sharding,
+    hardware_of,
+    on_stand_ins,
+)
+from faketools._jax.compiled.buffers import in_host_memory
 from faketools._jax.compiled.types import Transfer
 from faketools._jax.hooks import transfers
 from faketools._jax.hooks.patch import Wrapper, around, item_changed, wrapped
@@ -24,6 +30,7 @@ from faketools._mesh.array import (
     COPIES_WERE_FOLDED,
     Label,
     MeshArray,
+    buffer_of,
     from_host,
     is_unreduced,
     mark_unknown,
@@ -32,6 +39,7 @@ from faketools._mesh.array import (
     unknown_about,
 )
 from faketools._mesh.assembly import spread_over
+from faketools._mesh.transfer_guard import guard_resharding
 
 
 def _shard_args(
@@ -56,7 +64,20 @@ def _shard_args(
         s if type(x).__name__ in ("Ref", "PRNGKeyArray") else buffer_sharding(s)
         for s, x in zip(shardings, args, strict=True)
     ]
+    args = list(map(_able_to_move, args, shardings, copy_semantics))
     return original(shardings, layouts, copy_semantics, args, canonicalize)
+
+
+def _able_to_move(x: Any, target: Sharding, copy: object) -> object:
+    """An accelerator can copy what a program has left in host memory. A CPU cannot."""
+    if type(x) is not private.ArrayImpl or not in_host_memory(x.sharding):
+        return x
+    stays = target.memory_kind == x.sharding.memory_kind and copy != _always_copy()
+    if stays or hardware_of(x.sharding._internal_device_list[0].client) is None:
+        return x
+    with jax.transfer_guard("allow"):
+        label = Label(x.sharding, x.committed)
+        return from_host(np.array(x._value), x.weak_type, label, special_layout(x))
 
 
 def _always_copy() -> object:
@@ -163,6 +184,8 @@ def _carry_out(
         if by_a_program or not (may_share and _keeps_a_shard(source, move.s)):
             copy = _always_copy()  # It outlives a donation of the source.
     before, unknown = mesh_array_in(source), unknown_about(source)
+    if type(source) is MeshArray and not by_a_program:
+        guard_resharding(source, move.s)
     if before is not None and not on_stand_ins(move.s):
         before.check_is_known()  # An array on a real device cannot carry the mark.
     if before is not None and before.label.spread_axes and not stays:
@@ -189,7 +212,7 @@ def _with_copies_moved(array: MeshArray, move: Transfer, by_a_program: bool) -> 
     wanted = move.s.devices_indices_map(array.shape)
     shards = array.addressable_shards
     if by_a_program:  # Every device has all that it needs.
-        own = {shard.device: shard.data._value for shard in shards}
+        own = {shard.device: buffer_of(shard.data)._value for shard in shards}
         pieces = [own[device][index] for device, index in wanted.items()]
     elif [shard.index for shard in shards] == list(wanted.values()):
         pieces = [shard.data for shard in shards]

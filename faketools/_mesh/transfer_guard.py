@@ -1,9 +1,10 @@
-"""Applies `jax.transfer_guard` to reads, which move nothing from the one CPU buffer."""
+"""Applies `jax.transfer_guard` where the one CPU buffer would not have to move."""
 
 import contextlib
 from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
 from faketools._hardware.description import Hardware
 from faketools._hardware.devices import hardware_of
@@ -31,7 +32,36 @@ def guard_read(array: Any) -> None:
     # A CPU device's memory is the host's, so at most gathering shards moves data.
     is_gathered = GATHERING_IS_A_TRANSFER and not array.is_fully_replicated
     if hardware and (hardware.chip.platform != "cpu" or is_gathered):
-        raise jax.errors.JaxRuntimeError(
-            "INVALID_ARGUMENT: Disallowed device-to-host transfer: "
-            f"shape={array.shape}, dtype={array.dtype}, sharding={array.sharding}"
-        )
+        _refuse("device-to-host", array)
+
+
+def guard_resharding(array: Any, target: Sharding) -> None:
+    """JAX copies whole shards between devices, and cuts new ones on the host."""
+    levels = {
+        "device-to-device": jax.config.jax_transfer_guard_device_to_device,
+        "device-to-host": jax.config.jax_transfer_guard_device_to_host,
+        "host-to-device": jax.config.jax_transfer_guard_host_to_device,
+    }
+    is_summed = any(
+        getattr(s, "spec", jax.P()).unreduced for s in (array.sharding, target)
+    )
+    if is_summed or "disallow_explicit" not in levels.values():
+        return
+    held, wanted = (
+        s.devices_indices_map(array.shape) for s in (array.sharding, target)
+    )
+    if wanted.keys() <= held.keys() and all(held[d] == i for d, i in wanted.items()):
+        return
+    direction = "device-to-device"
+    if len(held) > 1 and {*map(str, wanted.values())} - {*map(str, held.values())}:
+        guard_read(array)
+        direction = "host-to-device"
+    if levels[direction] == "disallow_explicit":
+        _refuse(direction, array)
+
+
+def _refuse(direction: str, array: jax.Array) -> None:
+    raise jax.errors.JaxRuntimeError(
+        f"INVALID_ARGUMENT: Disallowed {direction} transfer: "
+        f"shape={array.shape}, dtype={array.dtype}, sharding={array.sharding}"
+    )

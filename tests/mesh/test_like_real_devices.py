@@ -237,6 +237,41 @@ def host_memory():
 
 
 @case
+def ragged_product_whose_operands_all_vary_over_two_axes():
+    def experts(x):
+        first = x[0, 0].astype(int) // 8 % 3
+        return lax.ragged_dot(x, jnp.stack([x.T, -x.T]), jnp.stack([first, 2 - first]))
+
+    mapped = jax.shard_map(
+        experts, mesh=grid(), in_specs=P("a", "b"), out_specs=P("a", "b")
+    )
+    return jax.jit(mapped)(put("a", "b"))
+
+
+@case
+def joining_shards_is_no_transfer_and_no_host_sync():
+    x = put("a", "b")
+    shards = [shard.data + 1 for shard in x.addressable_shards]
+    with ft.assert_no_host_sync(), jax.transfer_guard("disallow"):
+        return make_array_from_single_device_arrays(x.shape, x.sharding, shards)
+
+
+@case
+def the_transfer_guard_sees_resharding():
+    square = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+    x = put("a", mesh=square)
+    for guard, spec, direction in [
+        (jax.transfer_guard_device_to_device, P("b"), "device-to-device"),
+        (jax.transfer_guard_host_to_device, P(None, "b"), "host-to-device"),
+    ]:
+        with guard("disallow_explicit"):
+            same = put("a", None, mesh=square, value=x)
+            with pytest.raises(jax.errors.JaxRuntimeError, match=direction):
+                put(*spec, mesh=square, value=x)
+    return same
+
+
+@case
 def donation():
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     first = put("a", "b")

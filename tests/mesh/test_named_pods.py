@@ -250,3 +250,16 @@ def test_a_product_of_four_bit_numbers(dtype, result):
     assert (np.asarray(square(jax.device_put(x, rows()))) == 72).all()
     image = x[None, None]
     assert lax.conv(image, image, (1, 1), "VALID", **wide).item() == 576
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.fake_mesh("v5e-4")
+def test_what_a_step_has_offloaded_can_be_fetched_back(count):
+    mesh = jax.sharding.Mesh(jax.devices()[:count], "d")
+    on_device = jax.NamedSharding(mesh, jax.P("d"))
+    on_host = on_device.with_memory_kind("pinned_host")
+    step = jax.jit(lambda x: jax.device_put(x + 1, on_host), out_shardings=on_host)
+    offloaded = step(jax.device_put(np.arange(4.0), on_device))
+    for target in on_device, on_host:
+        moved = jax.device_put(offloaded, target, may_alias=False)
+        assert (moved.sharding, moved.tolist()) == (target, [1, 2, 3, 4])

@@ -37,8 +37,9 @@ from faketools._replicas.stacked.values import (
 )
 from faketools._util.prng_keys import is_key
 
-# vmap would change what these compute or how often they run.
-_NOT_VMAPPED = frozenset({"ffi_call", "rng_bit_generator"})
+# vmap would change what these compute or how often they run. A ragged product with
+# several batch dimensions can be traced, but JAX fails to lower it.
+_NOT_VMAPPED = frozenset({"ffi_call", "ragged_dot_general", "rng_bit_generator"})
 # These iterate until they converge, which on junk they may never do.
 _ITERATIVE = frozenset(
     {
