@@ -73,6 +73,8 @@ def answers_in(answer: object) -> list[object]:
     """
     if isinstance(answer, Mapping):
         answer = answer.values()
+    if isinstance(answer, np.ma.MaskedArray):  # Its `all` would skip masked elements.
+        return [answer.filled(False)]
     if hasattr(answer, "shape") or isinstance(answer, str | bytes):
         return [answer]
     if not isinstance(answer, Iterable):

@@ -277,3 +277,9 @@ def test_arrays_that_a_function_captures_must_be_finite(capture, path, failure):
     ft.assert_tree_all_finite({"w": X, "f": capture(X)})
     text = failure(ft.assert_tree_all_finite, {"w": X, "f": capture(X * np.nan)})
     assert f"['f']{path}" in text
+
+
+def test_masked_answer_of_a_comparator_is_no_yes(failure):
+    masked = np.ma.array([1, 2], mask=[False, True])
+    assert failure(by(lambda a, b: a == b), masked, np.array([1, 3]))
+    by(lambda a, b: a == b)(np.ma.array([1, 3]), np.array([1, 3]))
