@@ -10,6 +10,7 @@ Everything here runs under `np.errstate(all="ignore")`.
 """
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,7 @@ from faketools._asserts.common.assertion import Misuse
 from faketools._asserts.compare.rules import float_info
 from faketools._jax import jaxprs
 from faketools._jax.types import Jaxpr
+from faketools._util.text import describe
 
 _MAX_ELEMENTS = 5000  # The smallest leaves are taken whole, up to this many in all.
 _SAMPLE = 8  # Elements that are tried of each other leaf.
@@ -81,11 +83,31 @@ def problems(
     subject, narrow = _widest(f, point, weights), _Subject(f, point, weights)
     for source in dict.fromkeys(modes.values()):
         try:
-            claims = subject.claims(source, probes)
+            claims = (claimant := subject).claims(source, probes)
         except Exception:  # The rule may be written for the given dtype alone.
-            claims = narrow.claims(source, probes)
-        for leaf, text in _judge(subject, probes, *claims, tolerance).items():
+            claims = (claimant := narrow).claims(source, probes)
+        found, hidden = _judge(subject, probes, *claims, tolerance)
+        if hidden.any() and not hidden.all():
+            # A gradient that cancels, as that of attention's key bias, has no slope to
+            # hide. What autodiff claims for it is rounding, and changes with any nudge.
+            again, _ = claimant.nudged(claims[1]).claims(source, probes)
+            change, size = (_by_leaf(probes, x) for x in (again - claims[0], again))
+            hidden &= change < size / 4
+        if hidden.any():
+            argument = describe(point[probes[hidden.argmax()].leaf])
+            raise Misuse(
+                f"the rounding of f hides its slope in an argument of type {argument}, "
+                "which would not be checked. Let f compute in the dtype of its "
+                "arguments, or say with atol what is enough."
+            )
+        for leaf, text in found.items():
             yield from ((leaf, m, text) for m in modes if modes[m] == source)
+
+
+def _by_leaf(probes: list[Probe], values: np.ndarray) -> np.ndarray:
+    """Returns for each probe the sum of the magnitudes of its leaf's `values`."""
+    leaves = [probe.leaf for probe in probes]
+    return np.bincount(leaves, np.abs(values))[leaves]
 
 
 def _widest(f: Flat, point: Sequence[np.ndarray], weights: Arrays) -> "_Subject":
@@ -101,7 +123,8 @@ def _judge(
     claimed: np.ndarray,
     precision: float,
     tolerance: Tolerance,
-) -> dict[int, str]:
+) -> tuple[dict[int, str], np.ndarray]:
+    """Returns each bad leaf's worst element, and marks the probes of hidden leaves."""
     assert tolerance.rtol is not None
     leaves = np.array([probe.leaf for probe in probes])
     is_element = np.array([isinstance(probe.where, int) for probe in probes])
@@ -125,18 +148,16 @@ def _judge(
         is_seen = (slope != 0) | (subject.precision < 1e-10)
         pending = pending[~(is_seen & (np.abs(claimed[pending] - slope) <= allowed))]
         if not pending.size:
-            return {}
+            return {}, np.zeros(len(probes), bool)
 
     slope, doubt = _best(slopes[:, pending], doubts[:, pending])
     error = np.abs(claimed[pending] - slope)
     wrong = error > tolerance.rtol * np.abs(slope) + floor[pending] + doubt
-    is_blind = pending.size == len(probes) and not (doubt < np.abs(claimed) / 2).any()
+    is_judged = np.ones(len(probes))
+    is_judged[pending] = doubt < np.abs(claimed[pending]) / 2
     is_coarse = subject.precision > 1e-10 and tolerance.atol is None
-    if is_blind and is_coarse and claimed.any() and not wrong.any():
-        raise Misuse(
-            "the rounding of f hides its slope, so nothing would be checked. Let f "
-            "compute in the dtype of its arguments, or say with atol what is enough."
-        )
+    hidden = (_by_leaf(probes, is_judged) == 0) & (_by_leaf(probes, claimed) > 0)
+    hidden &= is_coarse and not wrong.any()
     found = {}
     for k in sorted(
         np.flatnonzero(wrong), key=lambda k: (is_element[pending[k]], error[k])
@@ -146,7 +167,7 @@ def _judge(
         if isinstance(where, int) and (shape := subject.point[leaf].shape):
             text += f" at {list(map(int, np.unravel_index(where, shape)))}"
         found[leaf] = text
-    return found
+    return found, hidden
 
 
 def _best(slopes: np.ndarray, doubts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -172,6 +193,16 @@ class _Subject:
     @functools.cached_property
     def precision(self) -> float:
         return self._precision_of(self._program)
+
+    def nudged(self, precision: float) -> "_Subject":
+        """Returns the same function at a point that is a few roundings away."""
+        other, random = copy.copy(self), np.random.default_rng(0)
+        reach = min(16 * precision, 0.02)
+        other.point = [
+            np.asarray(x * (1 + reach * random.uniform(-1, 1, x.shape)), x.dtype)
+            for x in self.point
+        ]
+        return other
 
     def claims(self, mode: str, probes: list[Probe]) -> tuple[np.ndarray, float]:
         """Returns the slope that autodiff gives each probe, and its precision."""

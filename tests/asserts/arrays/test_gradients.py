@@ -274,6 +274,22 @@ def test_slope_that_rounding_hides_is_refused():
         ft.assert_numerical_grads(lambda x: 1e3 + 1e-6 * x.astype("f"), [0.5], 1)
 
 
+def test_slope_that_another_argument_hides_is_refused():
+    def fn(a, b):
+        return 1e3 * a.astype("f") ** 2 + 1e-6 * jnp.sin(b.astype("f")).sum()
+
+    with pytest.raises(ft.MisuseError, match=r"hides its slope .* f32\[2\]"):
+        ft.assert_numerical_grads(fn, [0.5, normal(2)], 1, modes=["rev"])
+
+
+def test_gradient_that_cancels_has_no_slope_to_hide():
+    def fn(x, shift):
+        return jnp.sin(5 * jax.nn.softmax(x.astype("f") + shift.astype("f"))).sum()
+
+    assert jax.grad(fn, 1)(normal(5), jnp.float32(0.3)) != 0
+    ft.assert_numerical_grads(fn, [normal(5), 0.3], 1, modes=["rev"])
+
+
 def test_forward_mode_on_a_custom_vjp_says_what_to_pass():
     f = jax.custom_vjp(jnp.sin)
     f.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
