@@ -16,6 +16,7 @@ from faketools._asserts.common.assertion import Failure, Misuse, Options, assert
 from faketools._asserts.common.tree_prefix import expected_per_leaf
 from faketools._asserts.compare import device_copies
 from faketools._asserts.compare.rules import widened
+from faketools._asserts.placement.host_exchange import gathered
 from faketools._asserts.placement.readable import DELETED
 from faketools._jax.tracing import is_staging
 from faketools._jax.unknowns import Aspect
@@ -142,7 +143,9 @@ def _is_weight(leaf: object, path: KeyPath[object]) -> bool:
 
 
 def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    if isinstance(leaf, np.ndarray | np.generic):  # A batch may hold names or dates.
+        return leaf.dtype.kind not in "OSUTMm"
+    return isinstance(leaf, jax.Array | jax.Ref)
 
 
 def _is_float(array: Any) -> bool:
@@ -186,7 +189,7 @@ def _is_part(name: str, path: str) -> bool:
 
 def _values(array: jax.Array) -> np.ndarray:
     """Returns the elements of every device's copy."""
-    parts = device_copies.read(array).values()
+    parts = device_copies.read(gathered(array)).values()
     return np.concatenate([widened(c.value) for part in parts for c in part], axis=None)
 
 
@@ -206,7 +209,9 @@ class _Loss:
     ) -> None:
         self._loss, self._owners, self._frozen = loss, owners, frozen
         self._structure: Any
-        self._flat, self._structure = jax.tree.flatten(arguments)
+        flat, self._structure = jax.tree.flatten(arguments)
+        self._refs = {i for i, x in enumerate(flat) if isinstance(x, jax.Ref)}
+        self._flat = [x[...] if i in self._refs else x for i, x in enumerate(flat)]
         self.positions = sorted(set(owners.values()))
         self._rest = [
             i for i, x in enumerate(self._flat) if _is_array(x) and i not in owners
@@ -220,7 +225,9 @@ class _Loss:
         # The trees are built anew, so that a model may update its state in here.
         given = dict(zip(self.positions + self._rest, [*weights, *others], strict=True))
         flat = (given.get(self._owners.get(i, i), x) for i, x in enumerate(self._flat))
-        params, args = self._structure.unflatten(flat)
+        params, args = self._structure.unflatten(
+            jax.new_ref(x) if i in self._refs else x for i, x in enumerate(flat)
+        )
         result = self._loss(params, *args)
         value = result[0] if isinstance(result, tuple) and result else result
         if leaves.shape_of(value) != () or not jnp.issubdtype(

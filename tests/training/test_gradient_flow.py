@@ -151,3 +151,18 @@ def test_a_constant_gradient_with_no_mesh_set(failure):
     with ft.fake_devices(2):
         w = jax.device_put(X, jax.NamedSharding(jax.make_mesh((2,), ("d",)), P("d")))
         assert "a factor of 0" in failure(flows, lambda w: (w * 0).sum(), w)
+
+
+def test_batch_with_names():
+    batch = {"x": X, "names": np.array(["a", "b"])}
+    flows(lambda w, batch: w @ batch["x"], PARAMS["w"], batch)
+
+
+def test_refs_are_weights_and_stay_as_they_are(failure):
+    def loss(p, count):
+        count[...] += 1
+        return p["w"] @ jnp.round(p["b"][...])
+
+    params, count = {"w": X, "b": jax.new_ref(jnp.ones(4))}, jax.new_ref(jnp.int32(0))
+    assert "['b']  f32[4]  all zeros: round" in failure(flows, loss, params, count)
+    assert count[...] == 0

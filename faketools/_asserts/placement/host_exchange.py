@@ -1,4 +1,4 @@
-"""Lets every host see a small message from each of the others."""
+"""Lets every host see a small message from each of the others, or their shards."""
 
 import json
 from typing import TypeVar
@@ -23,18 +23,28 @@ def exchange(message: _Message) -> list[_Message]:
     """
     data = json.dumps(message, separators=(",", ":")).encode()
     framed = len(data).to_bytes(_HEADER) + data
-    rows = _gathered(framed, _FIRST_ROUND)
+    rows = _rows_of(framed, _FIRST_ROUND)
     ends = [_HEADER + int.from_bytes(row[:_HEADER].tobytes()) for row in rows]
     if max(ends) > _FIRST_ROUND:
         # A power of two, so that few sizes are ever compiled.
-        rows = _gathered(framed, 1 << max(ends).bit_length())
+        rows = _rows_of(framed, 1 << max(ends).bit_length())
     return [
         json.loads(row[_HEADER:end].tobytes())
         for row, end in zip(rows, ends, strict=True)
     ]
 
 
-def _gathered(data: bytes, size: int) -> NDArray[np.uint8]:
+def gathered(array: jax.Array) -> jax.Array:
+    """Replicates an array that is split between hosts. Every host must call it."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return array
+    sharding = array.sharding
+    assert isinstance(sharding, NamedSharding)
+    whole: jax.Array = jax.device_put(array, sharding.update(spec=PartitionSpec()))
+    return whole
+
+
+def _rows_of(data: bytes, size: int) -> NDArray[np.uint8]:
     """Returns one row for each host: its data, cut or padded to `size`."""
     one_per_host = {device.process_index: device for device in jax.devices()}
     mesh = Mesh(np.array([one_per_host[i] for i in sorted(one_per_host)]), ("hosts",))
