@@ -68,7 +68,9 @@ def assert_equivalent(
     run_g = functools.partial(_run, g, "g", args)
     got, wanted = run_f(unwatched), run_g(unwatched)
     results.refuse_empty(wanted, "g")
-    if not (rows := verdict.differences(got, wanted, tolerance, run_g, "in f")):
+    if not (
+        rows := verdict.differences(got, wanted, tolerance, (run_f, run_g), "in f")
+    ):
         return
     if results.has_nan(wanted):
         diagnosis = "The result of g has a NaN."
@@ -108,7 +110,8 @@ def _copied(args: Sequence[object]) -> Sequence[object]:
         if isinstance(x, jax.Ref):
             copies[id(x)] = jax.new_ref(x[...])
         elif isinstance(x, jax.Array):
-            copies[id(x)] = jax.device_put(x, may_alias=False)
+            place = None if x.is_fully_addressable else x.sharding
+            copies[id(x)] = jax.device_put(x, place, may_alias=False)
         elif isinstance(x, jax.sharding.Mesh | jax.sharding.Sharding | jax.Device):
             copies[id(x)] = x
     return copy.deepcopy(args, copies)

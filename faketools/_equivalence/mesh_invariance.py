@@ -199,9 +199,12 @@ class _Trials:
 
     def differences(self, shape: _Shape, watch: Watch = unwatched) -> list[verdict.Row]:
         wanted = self.reference(shape)
-        rerun = functools.partial(self.run, _one_device(shape))
-        got = self.run(shape, watch)
-        return verdict.differences(got, wanted, self.tolerance, rerun, "on this mesh")
+        run, rerun = (
+            functools.partial(self.run, x) for x in (shape, _one_device(shape))
+        )
+        return verdict.differences(
+            run(watch), wanted, self.tolerance, (run, rerun), "on this mesh"
+        )
 
     def run(self, shape: _Shape, watch: Watch = unwatched) -> Result:
         sizes, types = tuple(shape.values()), _types_of(shape, self.axis_types)

@@ -19,6 +19,7 @@ from faketools._asserts.compare.rules import (
     float_info,
     widened,
 )
+from faketools._asserts.placement.host_exchange import gathered
 from faketools._asserts.placement.readable import why_unreadable
 from faketools._jax.unknowns import Aspect, why_unknown
 from faketools._util.text import describe
@@ -93,16 +94,16 @@ def read(result: object, function: str, *, may_be_lost: bool = False) -> Result:
 def _read_leaf(leaf: object) -> Leaf:
     if why_lost(leaf):
         return Leaf(describe(leaf), {}, 0.0, is_lost=True)
-    array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    array = gathered(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf)
     # Copied, since a later call of the function may donate or change it.
     parts = {
         region: [Copy(copy.value.copy(), copy.devices) for copy in copies]
         for region, copies in device_copies.read(array).items()
     }
-    dtype = array.dtype
-    if type(leaf) in (float, complex):  # As from `float(loss)`.
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-    return Leaf(describe(array), parts, precision_of(dtype))
+    typed: jax.Array | np.ndarray = array
+    if type(leaf) in (int, float, complex):  # As `float(loss)`, or a step outside jit.
+        typed = np.zeros((), jnp.result_type(type(leaf)))
+    return Leaf(describe(typed), parts, precision_of(typed.dtype))
 
 
 def refuse_empty(result: Result, function: str) -> None:

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from faketools._asserts.compare.rules import Close, Values, widened
-from faketools._equivalence import results
-from faketools._equivalence.results import Leaf, Result, Run, Tolerance
+from faketools._equivalence import half_precision, results
+from faketools._equivalence.results import Leaf, Result, Run, Tolerance, Watch
 from faketools._jax.hooks.jit_calls import JitCall, Proceed, on_jit_call
 
 Row = tuple[str, str, str]
@@ -27,9 +27,41 @@ _MARGIN = 16
 
 
 def differences(
-    got: Result, wanted: Result, tolerance: Tolerance, rerun: Run, where: str
+    got: Result, wanted: Result, tolerance: Tolerance, runs: tuple[Run, Run], where: str
 ) -> list[Row]:
     """Returns a row for each leaf that differs. `where` names the side that got it."""
+    rows = _rows(got, wanted, tolerance, runs[1], where)
+    if rows and tolerance.rtol is None:
+        with contextlib.suppress(Exception):  # Then the failure stands.
+            if _is_mixed_precision(got, wanted, tolerance, *runs):
+                return []
+    return rows
+
+
+def _is_mixed_precision(
+    got: Result, wanted: Result, tolerance: Tolerance, run: Run, reference: Run
+) -> bool:
+    """Whether the rounding of 16-bit floats on the way is all that differs."""
+
+    def agree(precision: float) -> bool:
+        coarse = tolerance._replace(precision=max(precision, tolerance.precision))
+        return results.are_same(got, wanted, coarse)
+
+    if not agree(half_precision.COARSEST):
+        return False
+    exact = reference(widened_floats := half_precision.Widened())
+    if not (widened_floats.precision and agree(widened_floats.precision)):
+        return False
+
+    def rerun(watch: Watch) -> Result:
+        return reference(lambda function: widened_floats(lambda: watch(function)))
+
+    return not _rows(run(widened_floats), exact, tolerance, rerun, "")
+
+
+def _rows(
+    got: Result, wanted: Result, tolerance: Tolerance, rerun: Run, where: str
+) -> list[Row]:
     rows, rules = [], {}
     for path, leaf in {**got, **wanted}.items():
         if path not in got or path not in wanted:

@@ -80,3 +80,34 @@ def test_wrong_calls():
             equivalent(*args)
     with pytest.raises(ft.MisuseError, match="outside jit"):
         jax.jit(lambda x: equivalent(jnp.sin, jnp.sin, x))(1.0)
+
+
+def test_python_numbers_have_the_types_that_jit_gives_them(failure):
+    step = lambda count, rate: (count + 1, rate / 2)
+    equivalent(jax.jit(step), step, 0, 0.1)
+    assert "2 vs 1" in failure(equivalent, jax.jit(lambda: 2), lambda: 1)
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, pytest.param(lambda f: f, marks=pytest.mark.slow)]
+)
+def test_mixed_precision_is_told_from_a_small_bug(failure, wrap):
+    @jax.grad
+    @jax.checkpoint
+    def gradient(w, x):
+        return jnp.tanh(x.astype("bfloat16") @ w.astype("bfloat16")).astype("f").mean()
+
+    whole = wrap(gradient)
+
+    def in_halves(count):
+        return lambda w, x: (whole(w, x[:4]) + whole(w, x[4:])) / count
+
+    w, x = np.split(np.random.default_rng(0).normal(size=(12, 4)).astype("f"), [4])
+    assert not np.allclose(in_halves(2)(w, x), whole(w, x), rtol=1e-3)
+    equivalent(in_halves(2), whole, w, x)
+    assert failure(equivalent, in_halves(2.002), whole, w, x)
+
+
+def test_half_precision_that_the_reference_lacks(failure):
+    narrow = jax.jit(lambda x: jnp.sin(x.astype("bfloat16")).astype("f"))
+    assert failure(equivalent, narrow, jnp.sin, np.float32([0.3, 1.1]))

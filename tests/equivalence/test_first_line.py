@@ -330,3 +330,11 @@ def test_what_was_compiled_for_a_failure_goes_with_the_function(on_mesh):
     jax.clear_caches()
     gc.collect()
     assert not made
+
+
+def test_in_shardings_that_are_not_in_the_types(failure):
+    def fn(mesh):
+        add = jax.shard_map(lambda x: x.sum() / mesh.size, out_specs=jax.P())
+        return jax.jit(add, in_shardings=jax.P("d"))(np.arange(4, dtype="f"))
+
+    assert "shard_map, forward" in failure(ft.assert_mesh_invariant, fn, [{"d": 2}])

@@ -105,7 +105,11 @@ class Recorder:
                 return self._returned(self._note(kind, place, args, proceed(call.args)))
             with jax.disable_jit(False):
                 for i, sharding in enumerate(call.in_shardings):
-                    args[i] = _placed(args[i], sharding)
+                    # Over Explicit axes, placing it would change its traced type.
+                    is_explicit = isinstance(sharding, jax.NamedSharding) and bool(
+                        sharding.mesh.explicit_axes
+                    )
+                    args[i] = _placed(args[i], None if is_explicit else sharding)
                 outputs = self._run(jaxpr, args, place)
                 return self._returned(list(map(_placed, outputs, call.out_shardings)))
 

@@ -104,7 +104,10 @@ def _of_different_code(
             f"argument {origin.pair.got.argument}",
             _values(search, origin.pair),
         ]
-    sources = map(_source, origin.pair, (ours, theirs))
+    sources = list(map(_source, origin.pair, (ours, theirs)))
+    if sources[0] == sources[1]:  # Such as the call of a library's model.
+        for i, value in enumerate(origin.pair):
+            sources[i] += f": {value.producer.kind.name}" if value.producer else ""
     return [
         "The first value that differs comes from different code in the two runs:",
         *(f"{side}: {source}" for side, source in zip(sides, sources, strict=True)),
