@@ -90,9 +90,15 @@ def _agree(a: Host, b: Host) -> bool:
     )
 
 
-def _mixed_argument(a: Launch, b: Launch) -> int | None:
-    """Returns the position of an argument for which two hosts pass two arrays."""
-    return next((i for i, x in a.origins.items() if b.origins.get(i, x) != x), None)
+def _mixed_argument(a: Launch, b: Launch) -> tuple[str, str, str] | None:
+    """Names an argument for which two hosts pass two arrays, and each host's."""
+    for i, x in a.origins.items():
+        if (y := b.origins.get(i, x)) != x:
+            return f"which array is argument {i}", _origin(x), _origin(y)
+    for i, ours in a.values.items():
+        if (theirs := b.values.get(i, ours)) != ours:
+            return f"the value of argument {i}, which must be the same", ours, theirs
+    return None
 
 
 def _racing_threads(index: int, race: Race) -> Conflict:
@@ -162,9 +168,8 @@ def _first_difference(a: Host, b: Host) -> tuple[str, str, str]:
     if not (x.lines and y.lines) and x.compiled != y.compiled:
         return "the compiled program", f"digest {x.compiled}", f"digest {y.compiled}"
     if x.lines == y.lines or not (x.lines and y.lines):
-        if (i := _mixed_argument(a.asking, b.asking)) is not None:
-            ours, theirs = (_origin(each.origins[i]) for each in (a.asking, b.asking))
-            return f"which array is argument {i}", ours, theirs
+        if mixed := _mixed_argument(a.asking, b.asking):
+            return mixed
         ours, theirs = (
             f"fingerprint {(p.fingerprint or b'').hex()[:16]}" for p in (x, y)
         )

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from typing import Protocol, cast
 
 import jax
+import numpy as np
 
 from faketools._hosts import thread_order, worker
-from faketools._hosts.launches import Executable, Start, starts_replaced
+from faketools._hosts.launches import Executable, Start, contents, starts_replaced
 from faketools._hosts.program_text import described
 from faketools._hosts.protocol import Launch, Origin, Race, Stalled
 from faketools._util.frames import frame_text, user_frame
@@ -128,7 +129,11 @@ class _Comparing(_Reporter):
         template, unsent = self._template(executable), [described(executable)]
 
         def reported(*args: object) -> Sequence[object]:
-            launch = _made_here(template)._replace(origins=self._origins.of(args))
+            used = ((i, x) for i, x in enumerate(args) if i in executable.used)
+            launch = _made_here(template)._replace(
+                origins=self._origins.of(args),
+                values={i: contents(x) for i, x in used if _is_on_the_host(x)},
+            )
             # Before the lock, which the other thread may never free.
             self._threads.check(launch)
             with self._lock:
@@ -185,6 +190,11 @@ class _WatchingForStalls(_Reporter):
     def _forget_finished(self) -> None:
         while self._running and self._running[0].has_finished():
             self._running.popleft()
+
+
+def _is_on_the_host(x: object) -> bool:
+    """Reading any other argument would make the host wait for its devices."""
+    return isinstance(x, int | float | complex | np.ndarray | np.generic)
 
 
 def _made_here(template: Launch) -> Launch:

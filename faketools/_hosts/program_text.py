@@ -20,6 +20,8 @@ _FILE_AND_LINE = re.compile(r'"([^"]*)":(\d+)')
 
 def described(executable: Executable) -> Program:
     signature = {"the function": executable.name}
+    for i, text in enumerate(executable.constants):
+        signature[f"constant {i} that it closes over"] = text
     for word, values in ("argument", executable.inputs), ("result", executable.outputs):
         for i, (aval, sharding) in enumerate(values):
             signature[f"{word} {i}"] = describe(aval)

@@ -84,6 +84,8 @@ class Launch(NamedTuple):
         program: Sent with its first launch, if programs are compared.
         origins: Of each argument that a multi-host program made, by position.
         thread: The name of the thread that starts it.
+        values: Of each argument that is a number or a NumPy array, by position. JAX
+            takes it for the same on every host.
     """
 
     hosts: tuple[int, ...]
@@ -94,6 +96,7 @@ class Launch(NamedTuple):
     program: Program | None
     origins: Mapping[int, Origin] = {}
     thread: str = "MainThread"
+    values: Mapping[int, str] = {}
 
 
 class Race(NamedTuple):

@@ -301,6 +301,7 @@ class Names:
     is_cache_used = Name("compilation_cache:is_cache_used", "Lets a compilation go round the cache", takes="backend")
     BACKEND_COMPILE_EVENT = Name("dispatch:BACKEND_COMPILE_EVENT", "The name under which JAX reports a compilation")
     MeshComputation = Name("interpreters.pxla:MeshComputation", "JAX's record of a lowering")
+    new_lowering = Name("interpreters.pxla:MeshComputation.__init__", "Sees the constants of a program for several hosts", takes="self name hlo const_args donated_invars platforms compiler_options_kvs device_assignment compile_args")
     compile_lowering = Name("interpreters.pxla:MeshComputation.compile", "Surrounds a dry run's compilation", takes="self compiler_options device_assignment")
     executable_from_module = Name("interpreters.pxla:UnloadedMeshExecutable.from_hlo", "Sees the text of a program for several hosts", takes="name hlo global_in_avals global_out_avals in_shardings out_shardings tuple_args unordered_effects ordered_effects host_callbacks keepalive kept_var_idx backend device_list committed in_layouts out_layouts compiler_options_kvs num_devices mut shape_poly_state all_args_info pgle_profiler intermediate_shardings context_mesh num_const_args?")
     load_executable = Name("interpreters.pxla:UnloadedMeshExecutable.load", "Labels results with tiles", takes="self")

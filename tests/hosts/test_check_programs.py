@@ -55,6 +55,43 @@ def test_a_size_that_differs():
     assert "launch_reports" not in error.remote_traceback
 
 
+def test_a_constant_that_differs():
+    def on_host():
+        table = np.arange(
+            2000, dtype="f"
+        )  # Too large for newer JAX to put in the text.
+        table[50] += jax.process_index()
+        jax.jit(lambda x: x.sum() * table)(split(np.ones(2, "f")))
+
+    assert "disagree on multi-host program 1" in str(failure(on_host))
+
+
+@pytest.mark.slow
+def test_a_number_that_differs():
+    def on_host():
+        step = jax.jit(lambda x, rate, unused: x.sum() * rate)
+        step(split(np.ones(2, "f")), 0.5, jax.process_index())
+        step(split(np.ones(2, "f")), 0.5 + jax.process_index(), 0)
+
+    lines = str(failure(on_host)).splitlines()
+    assert lines[0].endswith("multi-host program 2")
+    assert "the value of argument 1" in lines[2]
+    assert lines[3:5] == ["  host 0  0.5", "  host 1  1.5"]
+
+
+@pytest.mark.slow
+def test_checks_of_training_see_the_shards_of_all_hosts():
+    def on_host():
+        x = split(np.float32([0, 2]))
+        ft.assert_gradients_flow(lambda w, x: (w * x).sum(), x, x)
+        ft.assert_equivalent(jax.jit(lambda x: x + x, donate_argnums=0), x.__add__, x)
+        with pytest.raises(AssertionError, match=r"at \[1\]: 4.0 vs 6.0"):
+            ft.assert_equivalent(lambda x: 2 * x, lambda x: 3 * x, x)
+        return "checked"
+
+    assert ft.run_on_hosts(on_host, timeout=120) == ["checked"] * 2
+
+
 @pytest.mark.slow
 def test_all_is_well_until_an_order_differs(tmp_path):
     def step(x):
