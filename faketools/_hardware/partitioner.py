@@ -142,6 +142,8 @@ def _for_the_cpu(given: CompileOptions, platform: str, text: str) -> CompileOpti
     if platform != "cpu":
         # An accelerator fuses nothing across an optimization barrier. A CPU would.
         disabled.append("cse_barrier_expander")
+        # That pass makes one kernel of a small loop, and aborts on a barrier in it.
+        disabled.append("small-while-loop-hoisting")
     if _CONSTRAINED_BFLOAT16.search(text):
         disabled.append("all-reduce-promotion")
     build.debug_options.xla_disable_hlo_passes = ",".join(filter(None, disabled))

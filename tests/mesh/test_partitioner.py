@@ -76,3 +76,11 @@ def test_algorithm_that_a_cpu_lacks():
 
     stats = partitioned(product, 4, "cuda").get_compiled_memory_stats()
     assert stats.output_size_in_bytes == 8 * 8 * 4
+
+
+def test_a_small_loop_may_hold_a_barrier():
+    def loop(x):
+        turn = lambda carry, _: (jnp.sin(lax.optimization_barrier(carry)), None)
+        return lax.scan(turn, x[:, 0, 0], length=2)[0]
+
+    assert "opt-barrier" in partitioned(loop, 4, "cuda").get_hlo_text()
