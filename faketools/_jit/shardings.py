@@ -66,8 +66,7 @@ def _constrain(original: Callable[..., object], x: object, **params: object) -> 
     """JAX applies a sharding constraint by way of jit, and so would ignore it."""
     if not jax.config.jax_disable_jit or params["layout"] is not None:
         return original(x, **params)
-    primitive = private.sharding_constraint_p
-    return private.apply_primitive(primitive, x, **params)
+    return private.apply_primitive(jax.lax.sharding_constraint_p, x, **params)
 
 
 def _jit(

@@ -26,7 +26,6 @@ from faketools._pod.compilers import clients
 from faketools._pod.device_memory import Allocation, Devices, Hold
 from faketools._pod.known import made_up
 from faketools._pod.known.values import Data, DryArray, Value, is_small
-from faketools._programs.memory import placement_text
 from faketools._util.frames import user_location
 from faketools._util.text import array_name
 
@@ -71,7 +70,7 @@ class PodArray(DryArray, made_up.KeepsTheMark):
         if missing:
             size = 0 if buffers.in_host_memory(sharding) else self.shard_bytes
             name = f"{array_name(aval.dtype, aval.shape)} "
-            name += placement_text(sharding)
+            name += buffers.sharding_text(sharding)
             for part in self.allocations:  # Shards now go by the name of the whole.
                 part.array = name
             self.allocations += (run.allocate(missing, size, name),)

@@ -8,8 +8,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from jax.sharding import NamedSharding, Sharding
-
 from faketools._jax.compiled import buffers
 from faketools._jax.compiled.buffers import Buffer
 from faketools._jax.compiled.types import LoadedExecutable, UnloadedMeshExecutable
@@ -175,15 +173,6 @@ def largest_temporaries(footprint: Footprint, owner: str = "") -> list[str]:
     return [title, *table(rows, len(ordered))] if rows else []
 
 
-def placement_text(sharding: Sharding) -> str:
-    """Also names the axes over which an array is unreduced or reduced."""
-    if isinstance(sharding, NamedSharding) and (
-        sharding.spec.unreduced or sharding.spec.reduced
-    ):
-        return repr(sharding.spec)
-    return buffers.sharding_text(sharding)
-
-
 def _largest(title: str, found: Sequence[Buffer]) -> list[str]:
     ordered = sorted((each for each in found if each.bytes), key=lambda b: -b.bytes)
     rows = [
@@ -191,7 +180,7 @@ def _largest(title: str, found: Sequence[Buffer]) -> list[str]:
             f"{bytes_text(each.bytes):>10}",
             clip(each.name, 80),
             array_name(each.dtype, each.shape),
-            placement_text(each.sharding) + (", donated" * each.reused),
+            buffers.sharding_text(each.sharding) + (", donated" * each.reused),
         )
         for each in ordered[:_SHOWN]
     ]

@@ -240,6 +240,9 @@ def _reused(executable: UnloadedMeshExecutable) -> dict[int, int]:
 
 def sharding_text(sharding: Sharding) -> str:
     """Returns `P('x', None)`, `replicated` or `on one device`."""
+    spec = getattr(sharding, "spec", None)
+    if spec is not None and (spec.unreduced or spec.reduced):
+        return repr(spec)
     if sharding.num_devices == 1:
         return "on one device"
     if sharding.is_fully_replicated:

@@ -134,7 +134,9 @@ def _for_a_map(platform: str, equation: Equation) -> Equation:
     is_simulated = not kernel.interpret and _needs_simulator(kernel, platform)
     if not (together or (others and is_simulated)):
         # JAX hides a kernel's effects, but each device must print for itself.
-        prints = [e for e in kernel.body.effects if isinstance(e, private.DebugEffect)]
+        prints = [
+            e for e in kernel.body.effects if isinstance(e, jax.debug.DebugEffect)
+        ]
         return cast(Equation, equation.replace(effects={*equation.effects, *prints}))
     rows = (grid.size_along(together),) if together else ()
     own = (meshes.of_array(v.aval) for v in equation.outvars)

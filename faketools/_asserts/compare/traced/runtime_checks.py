@@ -241,7 +241,7 @@ def _lower_loop(
 ) -> object:
     """Moves a test that holds checks into the body, and carries its result."""
     test_jaxpr: Jaxpr = params["cond_jaxpr"]
-    kinds = private.DebugEffect, private.ErrorEffect
+    kinds = jax.debug.DebugEffect, private.ErrorEffect
     if not any(isinstance(effect, kinds) for effect in test_jaxpr.effects):
         return original(ctx, *operands, **params)
     test, body = core.jaxpr_as_fun(test_jaxpr), core.jaxpr_as_fun(params["body_jaxpr"])
