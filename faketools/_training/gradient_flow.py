@@ -30,7 +30,7 @@ _NEEDS_VALUES = (
     jax.errors.TracerIntegerConversionError,
 )
 _FIND_THE_NAN = (
-    "To find the operation that makes a NaN, call the gradient under "
+    "To find the operation that makes a NaN, call value_and_grad under "
     "chexify(..., async_check=False, errors=ChexifyChecks.nan)."
 )
 
@@ -60,8 +60,8 @@ def assert_gradients_flow(
         **options: The options that every assertion takes.
 
     Raises:
-        AssertionError: If a gradient is all zeros or not finite, or a frozen weight
-            gets one, now or once the other weights have moved.
+        AssertionError: If the loss or a gradient is not finite, a gradient is all
+            zeros, or a frozen weight gets one, now or once the others have moved.
         MisuseError: If there are no weights, or a name in `frozen` matches none.
 
     Example:
@@ -88,8 +88,8 @@ def assert_gradients_flow(
     frozen_weights = {owners[i] for i in owners if is_frozen[i]}
 
     subject = _Loss(loss, (params, args), owners, frozen_weights)
-    gradients = subject.gradients(subject.weights, subject.others)
-    leaves.refuse_unknown(gradients, Aspect.VALUES, Aspect.COPIES)
+    value, gradients = subject.at(subject.weights, subject.others)
+    leaves.refuse_unknown((value, gradients), Aspect.VALUES, Aspect.COPIES)
     rows, advice = [], list[str]()
     for n, (i, gradient) in enumerate(zip(subject.positions, gradients, strict=True)):
         values, problem = _values(gradient), ""
@@ -110,6 +110,9 @@ def assert_gradients_flow(
     if rows:
         summary = f"{len(rows)} of {len(gradients)} weights have a bad gradient"
         raise Failure(summary, *table(rows, len(rows)), *advice)
+    if bad := [x for x in _values(value) if not np.isfinite(x)]:
+        summary = f"the gradients are finite, but the loss is {bad[0]}"
+        raise Failure(summary, *[_FIND_THE_NAN] * bool(np.isnan(bad[0])))
 
 
 def _owners(params: object) -> dict[int, int]:
@@ -219,7 +222,7 @@ class _Loss:
         self.weights = [self._flat[i] for i in self.positions]
         self.others = [self._flat[i] for i in self._rest]
         # An argument that no gradient depends on may be all that names the mesh.
-        self._compiled = jax.jit(jax.grad(self._scalar), keep_unused=True)
+        self._compiled = jax.jit(jax.value_and_grad(self._scalar), keep_unused=True)
 
     def _scalar(self, weights: Sequence[object], others: Sequence[object]) -> jax.Array:
         # The trees are built anew, so that a model may update its state in here.
@@ -236,13 +239,15 @@ class _Loss:
             raise Misuse(f"loss must return one float, got {describe(value)}.")
         return jnp.asarray(value)
 
-    def gradients(
+    def at(
         self, weights: Sequence[object], others: Sequence[object]
-    ) -> list[jax.Array]:
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """Returns the loss and its gradients."""
         try:
-            return list(self._compiled(weights, others))
+            value, gradients = self._compiled(weights, others)
         except _NEEDS_VALUES:  # The loss branches on its data.
-            return list(jax.grad(self._scalar)(weights, others))
+            value, gradients = jax.value_and_grad(self._scalar)(weights, others)
+        return value, list(gradients)
 
     def wakes_in_training(self, weight: int) -> bool:
         """A weight behind a layer that starts as zeros has no gradient at first."""
@@ -298,4 +303,4 @@ class _Loss:
             [[redrawn(i, change) for i in xs] for xs in (self.positions, self._rest)]
             for change in (np.positive, np.abs)
         )
-        return [self.gradients(*point) for point in points]
+        return [self.at(*point)[1] for point in points]

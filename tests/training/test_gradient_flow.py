@@ -147,6 +147,11 @@ def test_the_advice_on_a_nan_finds_it(failure):
         ft.chexify(jax.grad(loss), async_check=False, errors=ft.ChexifyChecks.nan)(-X)
 
 
+@pytest.mark.parametrize("term", [np.nan, np.inf])
+def test_a_loss_that_is_not_finite_though_its_gradient_is(failure, term):
+    assert f"but the loss is {term}" in failure(flows, lambda x: x.sum() + term, X)
+
+
 def test_a_constant_gradient_with_no_mesh_set(failure):
     with ft.fake_devices(2):
         w = jax.device_put(X, jax.NamedSharding(jax.make_mesh((2,), ("d",)), P("d")))
