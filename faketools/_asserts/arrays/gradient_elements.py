@@ -36,6 +36,7 @@ from faketools._util.text import describe
 
 _MAX_ELEMENTS = 5000  # The smallest leaves are taken whole, up to this many in all.
 _SAMPLE = 8  # Elements that are tried of each other leaf.
+_NUDGES = 12  # Rounding has few values, so one nudge may well give the same again.
 _MAX_BATCH = 256
 _MIN_BATCH = 6  # For fewer probes, calls are cheaper than compiling a batch.
 _BATCH_ELEMENTS = 1 << 24  # Bounds the intermediate values of a batch.
@@ -87,12 +88,13 @@ def problems(
         except Exception:  # The rule may be written for the given dtype alone.
             claims = (claimant := narrow).claims(source, probes)
         found, hidden = _judge(subject, probes, *claims, tolerance)
-        if hidden.any() and not hidden.all():
-            # A gradient that cancels, as that of attention's key bias, has no slope to
-            # hide. What autodiff claims for it is rounding, and changes with any nudge.
-            again, _ = claimant.nudged(claims[1]).claims(source, probes)
-            change, size = (_by_leaf(probes, x) for x in (again - claims[0], again))
-            hidden &= change < size / 4
+        # A gradient that cancels, as that of attention's key bias, has no slope to
+        # hide. What autodiff claims for it is rounding, and changes with most nudges.
+        for seed in range(0 if hidden.all() else _NUDGES):
+            if hidden.any():
+                again, _ = claimant.nudged(claims[1], seed).claims(source, probes)
+                change, size = (_by_leaf(probes, x) for x in (again - claims[0], again))
+                hidden &= change < size / 4
         if hidden.any():
             argument = describe(point[probes[hidden.argmax()].leaf])
             raise Misuse(
@@ -194,9 +196,9 @@ class _Subject:
     def precision(self) -> float:
         return self._precision_of(self._program)
 
-    def nudged(self, precision: float) -> "_Subject":
+    def nudged(self, precision: float, seed: int) -> "_Subject":
         """Returns the same function at a point that is a few roundings away."""
-        other, random = copy.copy(self), np.random.default_rng(0)
+        other, random = copy.copy(self), np.random.default_rng(seed)
         reach = min(16 * precision, 0.02)
         other.point = [
             np.asarray(x * (1 + reach * random.uniform(-1, 1, x.shape)), x.dtype)

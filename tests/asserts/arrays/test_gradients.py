@@ -286,8 +286,11 @@ def test_gradient_that_cancels_has_no_slope_to_hide():
     def fn(x, shift):
         return jnp.sin(5 * jax.nn.softmax(x.astype("f") + shift.astype("f"))).sum()
 
-    assert jax.grad(fn, 1)(normal(5), jnp.float32(0.3)) != 0
-    ft.assert_numerical_grads(fn, [normal(5), 0.3], 1, modes=["rev"])
+    shifts = np.linspace(0.1, 0.9, 17, dtype="f")
+    rounded = [s for s in shifts if jax.grad(fn, 1)(normal(5), s) != 0]
+    assert len(rounded) > 4
+    for shift in rounded:
+        ft.assert_numerical_grads(fn, [normal(5), shift], 1, modes=["rev"])
 
 
 def test_forward_mode_on_a_custom_vjp_says_what_to_pass():
